@@ -1,0 +1,119 @@
+"""What the adapters share: optional imports, time limits, stable dtypes and absorbing ends."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rvfs_envs import _checks as check
+
+
+class AdapterState(NamedTuple):
+    inner: Any  # the simulator's own state
+    observation: Any
+    done: jax.Array  # [] bool
+    legal: jax.Array | None = None  # [A] bool, where the simulator has a mask
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(
+            f"This environment needs {module}, which could not be imported ({error}). "
+            f'In a clone of rvfs-jax, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def keywords(factory: Callable[..., Any]) -> set[str] | None:
+    """The keyword arguments that a function or class takes, or None if it takes any."""
+    parameters = inspect.signature(factory).parameters.values()
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return None
+    return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def construct(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -> Any:
+    """Call someone else's constructor, and report its failure as bad input."""
+    known = keywords(factory)
+    if known is not None:
+        check.known_arguments(name, args, known)
+    try:
+        return factory(**args)
+    except Exception as error:
+        raise ValueError(
+            f"Could not build {name} with arguments {dict(args)}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def choose_horizon(name: str, horizon: int | None, limit: int | None, setting: str) -> int:
+    """The horizon given, or else the simulator's time limit, which `setting` changes."""
+    if horizon is None:
+        if limit is None:
+            raise ValueError(f"{name} has no time limit of its own, so give a horizon.")
+        return check.integer(setting, limit)
+    horizon = check.integer("horizon", horizon)
+    if limit is not None and horizon > limit:
+        raise ValueError(
+            f"{name} has a time limit of {limit} steps, below the horizon of {horizon}. "
+            f"Lower the horizon, or raise the limit with the argument {setting}={horizon}."
+        )
+    return horizon
+
+
+class JaxAdapter:
+    """A JAX simulator made absorbing, with one dtype for each field of its state.
+
+    A subclass gives `_reset` and `_advance`, and calls `_settle` at the end of its constructor.
+    """
+
+    horizon: int
+    num_actions: int
+    optimal_return: float | None = None
+
+    def _reset(self, key: jax.Array) -> AdapterState:
+        raise NotImplementedError
+
+    def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
+        raise NotImplementedError
+
+    def _settle(self, name: str) -> None:
+        """Find the state's dtypes: many simulators start a field as an int and step it to a float."""
+
+        def widen(first: Any, later: Any) -> jax.Array:
+            if jnp.shape(first) != jnp.shape(later):
+                raise ValueError(f"a field changes shape from {jnp.shape(first)} to {jnp.shape(later)}")
+            return jnp.where(False, jnp.asarray(first), jnp.asarray(later))
+
+        def both() -> AdapterState:
+            key = jax.random.key(0)
+            first = jax.tree.map(jnp.asarray, self._reset(key))
+            return jax.tree.map(widen, first, self._advance(key, first, jnp.int32(0))[0])
+
+        try:
+            self._template = jax.eval_shape(both)
+        except Exception as error:
+            raise ValueError(
+                f"{name} failed on its first step ({type(error).__name__}: {error}). Check its arguments."
+            ) from error
+
+    def _cast(self, state: AdapterState) -> AdapterState:
+        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, self._template)
+
+    def init(self, key: jax.Array) -> AdapterState:
+        return self._cast(self._reset(key))
+
+    def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
+        after, reward = self._advance(key, state, jnp.asarray(action, jnp.int32))
+        after = jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, self._cast(after))
+        return after, jnp.where(state.done, 0, jnp.asarray(reward, jnp.float32).reshape(()))
+
+    def observe(self, state: AdapterState) -> Any:
+        return state.observation
+
+    def is_terminal(self, state: AdapterState) -> jax.Array:
+        return state.done

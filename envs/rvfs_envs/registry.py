@@ -1,0 +1,69 @@
+"""Environments by name."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rvfs_envs import _checks as check
+from rvfs_envs.adapters import gymnax
+from rvfs_envs.deep_sea import deep_sea
+from rvfs_envs.lock import lock
+from rvfs_envs.random_mdp import random_mdp
+
+_BUILT_IN: dict[str, Callable[..., Any]] = {
+    "lock": lock,
+    "deep-sea": deep_sea,
+    "random-mdp": random_mdp,
+}
+
+_ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str]] = {
+    "gymnax": (gymnax.from_id, "A gymnax environment; arguments go to its constructor or its parameters."),
+}
+
+
+class Description(NamedTuple):
+    """One name that `make` takes."""
+
+    name: str
+    summary: str
+    arguments: dict[str, Any]  # each argument's default, the horizon first; empty for an adapter
+
+
+def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
+    """Build an environment. `describe()` lists the names and their arguments.
+
+    Args:
+        name: a built-in such as `lock`, or `gymnax:ID`, `pgx:ID`, `jumanji:ID`, `gymnasium:ID` or
+            `file.py:Name`.
+        horizon: the steps in an episode; by default the environment's own.
+        **args: the environment's arguments.
+
+    Raises:
+        ValueError: for an unknown name or argument, a bad value, or a missing optional package.
+    """
+    if not isinstance(name, str):
+        raise ValueError(f"An environment's name must be a string such as 'lock', got {name!r}.")
+    if horizon is not None:
+        horizon = check.integer("horizon", horizon)
+    if name in _BUILT_IN:
+        check.known_arguments(name, args, _defaults(_BUILT_IN[name]))
+        return _BUILT_IN[name](**args) if horizon is None else _BUILT_IN[name](horizon, **args)
+    library, _, env_id = name.partition(":")
+    if library in _ADAPTERS and env_id:
+        return _ADAPTERS[library][0](env_id, horizon, args)
+    prefixed = [f"{library}:{env_id or 'ID'}" for library in _ADAPTERS]
+    raise check.unknown("environment", name, [*_BUILT_IN, *prefixed, "file.py:Name"])
+
+
+def describe() -> list[Description]:
+    """The built-in environments, then the adapters. No optional package is imported."""
+    built_in = [
+        Description(name, (build.__doc__ or "").partition("\n")[0], _defaults(build))
+        for name, build in _BUILT_IN.items()
+    ]
+    adapters = [Description(f"{library}:ID", summary, {}) for library, (_, summary) in _ADAPTERS.items()]
+    return [*built_in, *adapters]
+
+
+def _defaults(build: Callable[..., Any]) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(build).parameters.items()}
