@@ -1,0 +1,42 @@
+"""Returns on fresh episodes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rvfs_jax.algorithms.base import Ledger
+from rvfs_jax.kernels.rollout import Episodes, play
+from rvfs_jax.protocol import Fault, Simulator
+from rvfs_jax.pytrees import Bundle, storable
+
+
+@storable
+class Score(NamedTuple):
+    """The mean return of fresh episodes, and its standard error."""
+
+    mean: float
+    stderr: float
+    episodes: int
+
+    @staticmethod
+    def of(returns: np.ndarray) -> Score:
+        returns = np.asarray(returns, np.float64)
+        spread = returns.std(ddof=1) if len(returns) > 1 else math.nan
+        return Score(float(returns.mean()), float(spread / math.sqrt(len(returns))), len(returns))
+
+
+def run_episodes(
+    ledger: Ledger, sim: Simulator, policy: Any, batch: int, kept: int = 0, phase: str = "score"
+) -> Episodes:
+    """One batch of episodes, paid for from the ledger and brought to the host."""
+    batch = sim.round_up(batch)
+    per_layer = batch * (1 + getattr(policy, "steps_per_call", 0))
+    ledger.reserve(per_layer * sim.horizon)
+    episodes = jax.device_get(play(ledger.next_key(), sim, Bundle(policy), batch, kept))
+    ledger.spend(phase, per_layer * int(episodes.layers))
+    Fault.check_layers(episodes.faults)
+    return episodes

@@ -1,0 +1,217 @@
+"""Holding an environment, and a caller's settings, to the rules."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvfs_jax.features import fingerprint
+from rvfs_jax.protocol import Environment, Fault, Simulator, State, all_finite, as_arrays, is_key
+from rvfs_jax.pytrees import Bundle, PyTree, nbytes
+
+MAX_HORIZON = 100_000
+MAX_ACTIONS = 4096
+MAX_OBSERVATION = 1 << 22
+"""The most entries in one observation."""
+
+
+def check_count(name: str, value: Any, most: int | None = None, least: int = 1) -> None:
+    """Raise unless `value` is a whole number within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} is {value:,}, past the limit of {most:,}. Use a smaller one.")
+
+
+def check_key(key: Any) -> None:
+    """Raise unless `key` is one random key, typed or legacy."""
+    typed = isinstance(key, jax.Array) and is_key(key) and key.ndim == 0
+    legacy = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
+    if not (typed or legacy):
+        raise ValueError(f"The first argument must be one key, such as jax.random.key(0), not {key!r}.")
+
+
+@contextlib.contextmanager
+def _tracing(member: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().split("\n")[0]
+        raise ValueError(
+            f"{member} failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure "
+            "function of one example: use jax.numpy, and jnp.where in place of `if` on an array."
+        ) from error
+
+
+@jax.jit(static_argnums=0)
+def _call(member: str, env: Bundle[Any], *args: Any) -> Any:
+    return as_arrays(getattr(env.value, member)(*args))
+
+
+def _shape_of(member: str, env: Any, *args: Any) -> Any:
+    with _tracing(member):
+        return _call.eval_shape(member, Bundle(env), *args)
+
+
+def _check_same(state: PyTree, moved: PyTree) -> None:
+    if jax.tree.structure(state) != jax.tree.structure(moved):
+        raise ValueError(
+            f"init gives a state of structure {jax.tree.structure(state)}, but step returns "
+            f"{jax.tree.structure(moved)}. Return the same fields from both."
+        )
+    for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(moved), strict=True):
+        for what, remedy in (("shape", "Pad it to one shape"), ("dtype", "Cast it to one dtype")):
+            if getattr(old, what) != getattr(new, what):
+                raise ValueError(
+                    f"step changes the {what} of state{jax.tree_util.keystr(path)}: init gives "
+                    f"{getattr(old, what)}, step returns {getattr(new, what)}. {remedy} in both."
+                )
+
+
+def check_shapes(key: Array, env: Any) -> int:
+    """The checks that need no simulator step. Returns the bytes of one state and its observation."""
+    if isinstance(env, str | type):
+        raise ValueError(f"env must be an environment object, not {env!r}. Build it, or use rvfs_envs.make.")
+    missing = [m for m in ("horizon", "num_actions", "init", "step", "observe") if not hasattr(env, m)]
+    if missing:
+        raise ValueError(
+            f"The environment has no {', '.join(missing)}. It needs horizon, num_actions, init(key), "
+            "step(key, state, action) and observe(state)."
+        )
+    for name, most in (("horizon", MAX_HORIZON), ("num_actions", MAX_ACTIONS)):
+        value = getattr(env, name)
+        check_count(name, value.item() if getattr(value, "shape", None) == () else value, most)
+    state = _shape_of("init", env, key)
+    result = _shape_of("step", env, key, state, jax.ShapeDtypeStruct((), jnp.int32))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError("step must return (state, reward). Give the rest through observe and is_terminal.")
+    _check_same(state, result[0])
+    if getattr(result[1], "size", None) != 1:
+        raise ValueError(f"step must return one scalar as its reward, not {result[1]}. Sum or index it.")
+    observation = _shape_of("observe", env, state)
+    entries = sum(leaf.size for leaf in jax.tree.leaves(observation))
+    check_count("The number of entries in an observation", entries, MAX_OBSERVATION)
+    if any(is_key(x) or jnp.issubdtype(x.dtype, jnp.complexfloating) for x in jax.tree.leaves(observation)):
+        raise ValueError(
+            "observe must return floats, integers or booleans. Leave keys and complex numbers out."
+        )
+    if getattr(env, "is_terminal", None) is not None:
+        flag = _shape_of("is_terminal", env, state)
+        if getattr(flag, "size", None) != 1:
+            raise ValueError(f"is_terminal must return one boolean, not {flag}. Reduce it with any or all.")
+    if getattr(env, "legal_actions", None) is not None:
+        mask = _shape_of("legal_actions", env, state)
+        if getattr(mask, "shape", None) != (env.num_actions,) or mask.dtype != bool:
+            raise ValueError(
+                f"legal_actions must return booleans of shape ({env.num_actions},), True where legal, "
+                f"not {mask}. Return a mask, not a list of actions."
+            )
+    return nbytes((state, observation))
+
+
+@jax.jit
+def _starts_finite(key: Array, sim: Simulator) -> Array:
+    return all_finite(jax.vmap(lambda k: sim.observe(sim.init(k)))(jax.random.split(key, 16)))
+
+
+def check_start(key: Array, sim: Simulator) -> None:
+    """Raise if start states have non-finite observations."""
+    if not _starts_finite(key, sim):
+        raise ValueError("init gave a non-finite observation at layer 0, before any action. Make it finite.")
+
+
+def _differs(first: PyTree, second: PyTree) -> Array:
+    leaves = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return jnp.any(jnp.array([(fingerprint(a) != fingerprint(b)).any() for a, b in leaves if a.size]))
+
+
+@jax.jit
+def _walk(key: Array, sim: Simulator, sibling: State, state: State) -> dict[str, Any]:
+    """One random step, and what would have changed had the state held other keys."""
+    choosing, first = jax.random.split(key)
+    action = jax.random.categorical(choosing, jnp.where(sim.legal(state), 0.0, -jnp.inf)).astype(jnp.int32)
+    moved = sim.step(first, state, action)
+    seen = (moved.observation, moved.reward)
+    replays = []
+    for index in _key_fields(state, sim):
+        swapped = sim.step(first, (*state[:index], sibling[index], *state[index + 1 :]), action)
+        replays.append(_differs(seen, (swapped.observation, swapped.reward)))
+    env, stuck = sim.env.value, jnp.array(False)
+    if getattr(env, "legal_actions", None) is not None and getattr(env, "is_terminal", None) is not None:
+        stuck = ~sim.live(state) & ~jnp.asarray(env.is_terminal(sim.unpack(state)), bool).any()
+    return {"moved": moved, "replays": jnp.array(replays, bool), "stuck": stuck}
+
+
+def _key_fields(state: State, sim: Simulator) -> list[int]:
+    """The leaves that could be random keys: typed ones, and those with a legacy key's shape."""
+    legacy = [leaf.dtype == jnp.uint32 and leaf.shape[-1:] == (2,) for leaf in state]
+    return [i for i, dtype in enumerate(sim.layout[1]) if dtype is not None or legacy[i]]
+
+
+def _check_pure(key: Array, env: Any) -> None:
+    """Trace and run each function twice: hidden Python state or NumPy randomness gives two answers."""
+
+    def run(key: Array) -> Any:
+        state = as_arrays(env.init(key))
+        legal = Simulator.of(env).legal(state)
+        moved, reward = env.step(key, state, jnp.argmax(legal).astype(jnp.int32))
+        results = as_arrays({"init": state, "step": (moved, reward), "observe": env.observe(moved)})
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, results)
+
+    first, second = (jax.jit(lambda k: jax.vmap(run)(jax.random.split(k, 8)))(key) for _ in range(2))
+    for member in ("init", "step", "observe"):
+        pairs = zip(jax.tree.leaves(first[member]), jax.tree.leaves(second[member]), strict=True)
+        if not all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs):
+            raise ValueError(
+                f"{member} is not pure: the same arguments gave two results. Draw all randomness from "
+                "the key with jax.random, and keep everything that changes in the state."
+            )
+
+
+def check_env(env: Environment) -> None:
+    """Raise a `ValueError` that names the broken rule and its remedy, if `env` breaks the protocol.
+
+    It checks members, shapes, dtypes and purity, then walks 64 random episodes of up to 200 layers to
+    look for non-finite numbers, empty masks and randomness that a reset would replay.
+    """
+    key, episodes = jax.random.key(0), 64
+    check_shapes(key, env)
+    sim = Simulator.of(env).for_training(key)
+    check_start(key, sim)
+    _check_pure(key, env)
+    states = jax.jit(jax.vmap(sim.init))(jax.random.split(key, episodes))
+    paths = [path for path, _ in jax.tree.leaves_with_path(_shape_of("init", env, key))]
+    walk = jax.jit(jax.vmap(_walk, (0, None, 0, 0)))
+    for layer in range(min(sim.horizon, 200)):
+        keys = jax.random.split(jax.random.fold_in(key, layer + 1), episodes)
+        siblings = jax.tree.map(
+            lambda x: np.roll(x, 1, 0) ^ np.uint32(1) if x.dtype == np.uint32 else x, states
+        )
+        found = jax.device_get(walk(keys, sim, siblings, states))
+        Fault.check(found["moved"].fault, layer)
+        if found["stuck"].any():
+            raise ValueError(
+                f"A state at layer {layer} has no legal action and is not terminal. Allow one action "
+                "there, or make is_terminal true."
+            )
+        for index, replays in zip(_key_fields(states, sim), found["replays"].T, strict=True):
+            if replays.any() and _holds_key(key, env, index):
+                raise ValueError(
+                    f"step draws from a key kept in state{jax.tree_util.keystr(paths[index])}, so resets "
+                    "will replay one outcome. Take the key out of the state, and draw from the key "
+                    "that step is given."
+                )
+        states = found["moved"].state
+
+
+def _holds_key(key: Array, env: Any, index: int) -> bool:
+    """Whether leaf `index` is a key: its type says so, or it is fresh random bits at every start."""
+    leaf = jax.tree.leaves(jax.vmap(lambda k: as_arrays(env.init(k)))(jax.random.split(key, 8)))[index]
+    return leaf.dtype != jnp.uint32 or bool((np.asarray(leaf) >= 1 << 24).mean() > 0.75)

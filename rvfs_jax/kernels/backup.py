@@ -1,0 +1,99 @@
+"""Local resets and the Bellman backup."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
+
+
+def _check_samples(num_samples: int) -> None:
+    if isinstance(num_samples, jax.core.Tracer) or num_samples < 1:
+        raise ValueError(f"num_samples must be a Python int of at least 1, not {num_samples}.")
+
+
+def draw(
+    key: Array, env: Environment | Simulator, states: State, actions: Array, num_samples: int
+) -> Transition:
+    """Reset to each state and take its action: `(x', r) ~ T(. | x_i, a_i)`, with fresh randomness.
+
+    Args:
+        key: the random key.
+        env: the environment.
+        states: `[B, ...]` states that `init` or `step` returned.
+        actions: `[B]` integers.
+        num_samples: the draws for each pair. The call costs `B * num_samples` simulator steps.
+
+    Returns:
+        A `Transition` whose fields lead with `[B, num_samples]`.
+
+    >>> import jax, rvfs_envs
+    >>> env, key = rvfs_envs.make("lock", horizon=3), jax.random.key(0)
+    >>> states = jax.vmap(env.init)(jax.random.split(key, 2))
+    >>> draw(key, env, states, jax.numpy.array([0, 1]), 5).reward.shape
+    (2, 5)
+    """
+    _check_samples(num_samples)
+    actions = jnp.asarray(actions, jnp.int32)
+    keys = jax.random.split(key, (len(actions), num_samples))
+    return jax.vmap(jax.vmap(Simulator.of(env).step, (0, None, None)))(keys, as_arrays(states), actions)
+
+
+def draw_actions(key: Array, sim: Simulator, state: State, num_samples: int) -> tuple[Transition, Array]:
+    """Draws `[A, num_samples]` for every action, and the mask `[A]`. A legal action pads the others."""
+    _check_samples(num_samples)
+    state = as_arrays(state)
+    legal = sim.legal(state)
+    actions = jnp.where(legal, jnp.arange(sim.num_actions), jnp.argmax(legal)).astype(jnp.int32)
+    keys = jax.random.split(key, (sim.num_actions, num_samples))
+    return jax.vmap(jax.vmap(sim.step, (0, None, None)), (0, None, 0))(keys, state, actions), legal
+
+
+def mean_backup(draws: Transition, legal: Array, value_fn: Callable[[Observation], ArrayLike]) -> Array:
+    """The backup `[A]` of `value_fn` over the result of `draw_actions`."""
+    values = jax.vmap(jax.vmap(lambda x: jnp.reshape(value_fn(x), ())))(draws.observation)
+    return jnp.where(legal, (draws.reward + jnp.where(draws.live, values, 0)).mean(1), -jnp.inf)
+
+
+def backup(
+    key: Array,
+    env: Environment | Simulator,
+    value_fn: Callable[[Observation], ArrayLike],
+    state: State,
+    num_samples: int,
+) -> Array:
+    """Estimate `P[V](x, a) = E[r + V(x') | x, a]` for every action, by the mean of fresh draws.
+
+    The estimate is unbiased and its error falls as `num_samples ** -0.5`. A terminal `x'` is worth 0,
+    whatever `value_fn` says.
+
+    Args:
+        key: the random key.
+        env: the environment.
+        value_fn: `V`, from one observation to a scalar.
+        state: one state that `init` or `step` returned.
+        num_samples: the draws for each action. The call costs `A * num_samples` simulator steps.
+
+    Returns:
+        `[A]` estimates, `-inf` for an illegal action.
+
+    >>> import jax, rvfs_envs
+    >>> env, key = rvfs_envs.make("lock", horizon=1), jax.random.key(0)
+    >>> float(backup(key, env, lambda obs: 0.0, env.init(key), 16).max())
+    1.0
+    """
+    return mean_backup(*draw_actions(key, Simulator.of(env), state, num_samples), value_fn)
+
+
+def greedy(scores: Array, legal: ArrayLike | None = None) -> Array:
+    """The legal action of highest score, the smallest index among ties."""
+    if legal is not None:
+        scores = jnp.where(
+            jnp.asarray(legal, bool), jnp.maximum(scores, jnp.finfo(jnp.float32).min), -jnp.inf
+        )
+    return jnp.argmax(scores).astype(jnp.int32)

@@ -1,0 +1,121 @@
+"""Episodes of a policy or a planner."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
+from rvfs_jax.pytrees import Bundle
+
+
+class Trajectory(NamedTuple):
+    """One episode. Row `h` holds the state at layer `h` and what was done there."""
+
+    states: State  # [H, ...]
+    observations: Observation  # [H, ...]
+    actions: Array  # [H] int32
+    rewards: Array  # [H] float32, 0 where not live
+    live: Array  # [H] bool: the episode has begun and has not ended
+
+
+class Episodes(NamedTuple):
+    """A batch of episodes."""
+
+    returns: Array  # [B] float32
+    layers: Array  # []: the layers stepped, each at a cost of B steps; fewer than H if all ended early
+    faults: Array  # [H] int32
+    states: State  # [H, kept, ...]
+    live: Array  # [H, kept] bool
+
+
+def _member(key: Array, policy: Any) -> Any:
+    return policy.for_episode(key) if hasattr(policy, "for_episode") else policy
+
+
+def _move(key: Array, sim: Simulator, policy: Any, state: State, layer: Array) -> tuple[Array, Transition]:
+    if getattr(policy, "uses_simulator", False):
+        key, planning = jax.random.split(key)  # The move is a draw of its own, so no planner picks its luck.
+        action = policy(planning, sim.unpack(state), layer)
+    else:
+        action = policy(sim.observe(state), layer, sim.legal(state))
+    action = jnp.asarray(action, jnp.int32).reshape(())
+    return action, sim.step(key, state, action)
+
+
+def rollout(
+    key: Array, env: Environment | Simulator, policy: Any, state: State | None = None, layer: ArrayLike = 0
+) -> Trajectory:
+    """Run one episode: `a_h = policy(x_h, h)`, `(x_{h+1}, r_h) ~ T(. | x_h, a_h)` for `h = layer .. H-1`.
+
+    Args:
+        key: the random key.
+        env: the environment.
+        policy: a function `(obs, layer, legal)`, a mixture or a planner.
+        state: where to start; by default a fresh start state.
+        layer: the layer of `state`. It may be traced.
+
+    Returns:
+        A `Trajectory` of `H` rows, whose return is `rewards.sum()`. The call costs `H - layer` simulator
+        steps, and a planner's own draws. Rows before `layer` repeat `state` and are not live.
+
+    >>> import jax, rvfs_envs
+    >>> env = rvfs_envs.make("lock", horizon=4)
+    >>> rollout(jax.random.key(0), env, lambda obs, layer, legal=None: 0).rewards.shape
+    (4,)
+    """
+    sim = Simulator.of(env)
+    starting, choosing, moving = jax.random.split(key, 3)
+    state = sim.init(starting) if state is None else as_arrays(state)
+    policy = _member(choosing, policy)
+
+    def step(h: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state, rows = carry
+        action, moved = _move(jax.random.fold_in(moving, h), sim, policy, state, h)
+        row = (state, action, moved.reward, sim.live(state))
+        return moved.state, jax.tree.map(lambda all_, one: all_.at[h].set(one), rows, row)
+
+    blank = (state, jnp.int32(0), jnp.float32(0), jnp.array(False))
+    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (sim.horizon, *x.shape)), blank)
+    first = jnp.asarray(layer, jnp.int32)
+    _, (states, actions, rewards, live) = jax.lax.fori_loop(
+        first, jnp.int32(sim.horizon), step, (state, rows)
+    )
+    return Trajectory(states, jax.vmap(sim.observe)(states), actions, rewards, live)
+
+
+@functools.partial(jax.jit, static_argnames=("batch", "kept"))
+def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0) -> Episodes:
+    """Run `batch` episodes side by side until all have ended, and keep the states of the first `kept`."""
+    starting, choosing, moving = jax.random.split(key, 3)
+    members = jax.random.split(choosing, batch)
+    states = jax.vmap(sim.init)(jax.random.split(starting, batch))
+
+    def step(carry: tuple[State, Array, Episodes]) -> tuple[State, Array, Episodes]:
+        states, live, done = carry
+        h = done.layers
+
+        def move(key: Array, member: Array, state: State) -> Transition:
+            return _move(key, sim, _member(member, policy.value), state, h)[1]._replace(observation=None)
+
+        moved = sim.map(move, jax.random.split(jax.random.fold_in(moving, h), batch), members, states)
+        seen, alive = jax.tree.map(
+            lambda all_, x: all_.at[h].set(x[:kept]), (done.states, done.live), (states, live)
+        )
+        faults = done.faults.at[h].set(moved.fault.max())
+        return moved.state, moved.live, Episodes(done.returns + moved.reward, h + 1, faults, seen, alive)
+
+    blank = Episodes(
+        jnp.zeros(batch, jnp.float32),
+        jnp.int32(0),
+        jnp.zeros(sim.horizon, jnp.int32),
+        jax.tree.map(lambda x: jnp.broadcast_to(x[:kept], (sim.horizon, kept, *x.shape[1:])), states),
+        jnp.zeros((sim.horizon, kept), bool),
+    )
+    first = (states, jax.vmap(sim.live)(states), blank)
+    return jax.lax.while_loop(lambda c: (c[2].layers < sim.horizon) & c[1].any(), step, first)[2]

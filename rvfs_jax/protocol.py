@@ -1,0 +1,202 @@
+"""What an environment is. Terminal states, masks and faults are handled here and nowhere else."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from rvfs_jax.pytrees import Bundle, PyTree
+
+State = PyTree
+Observation = PyTree
+
+
+class Environment(Protocol):
+    """A simulator as pure functions of one example. It needs no base class and no hash.
+
+    Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
+    `legal_actions(state)`, a boolean vector; `stationary`, true if nothing depends on the layer; and
+    `host`, true if `step` calls back to the host.
+    """
+
+    @property
+    def horizon(self) -> int: ...
+    @property
+    def num_actions(self) -> int: ...
+    def init(self, key: Array) -> State: ...
+    def step(self, key: Array, state: State, action: Array) -> tuple[State, ArrayLike]: ...
+    def observe(self, state: State) -> Observation: ...
+
+
+class Transition(NamedTuple):
+    """One draw from the simulator. Batches of draws add leading axes."""
+
+    state: State
+    observation: Observation
+    reward: Array  # [] float32
+    live: Array  # [] bool: the new state is not terminal
+    fault: Array  # [] int32: see `Fault`
+
+
+class Fault:
+    """Codes that say which action gave a non-finite draw. Zero is none, so batches reduce by `max`."""
+
+    NONE = 0
+
+    @staticmethod
+    def encode(observation_bad: Array, reward_bad: Array, action: Array) -> Array:
+        return jnp.where(observation_bad | reward_bad, 1 + 2 * action + reward_bad, 0).astype(jnp.int32)
+
+    @staticmethod
+    def check(code: ArrayLike, layer: int) -> None:
+        """Raise if `code`, one draw's or the largest of a batch at `layer`, is a fault."""
+        if (worst := int(np.max(code))) != Fault.NONE:
+            action, in_reward = divmod(worst - 1, 2)
+            raise ValueError(
+                f"step gave a non-finite {'reward' if in_reward else 'observation'} at layer {layer}, "
+                f"action {action}. Make it finite for every state that can be reached, or rule the "
+                "action out with legal_actions."
+            )
+
+    @staticmethod
+    def check_layers(codes: ArrayLike) -> None:
+        """Raise for the first fault in `codes`, whose leading axis is the layer."""
+        codes = np.asarray(codes)
+        if codes.any():
+            layer = int(np.nonzero(codes)[0][0])
+            Fault.check(codes[layer], layer)
+
+
+def is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    """Make every leaf an array with a firm dtype, so that Python scalars cause no second trace."""
+
+    def firm(leaf: Any) -> Array:
+        leaf = jnp.asarray(leaf)
+        return leaf if is_key(leaf) else jax.lax.convert_element_type(leaf, leaf.dtype)
+
+    return jax.tree.map(firm, tree)
+
+
+def all_finite(tree: PyTree) -> Array:
+    """Whether every entry is finite in float32, the precision that the learner works in."""
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return jnp.all(jnp.array([jnp.isfinite(leaf.astype(jnp.float32)).all() for leaf in floats], bool))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Simulator:
+    """An environment as the kernels see it: a pytree whose optional members are all filled in."""
+
+    env: Bundle[Any]
+    horizon: int = dataclasses.field(metadata={"static": True})
+    num_actions: int = dataclasses.field(metadata={"static": True})
+    mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
+    layout: Any = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def of(cls, env: Environment | Simulator) -> Simulator:
+        if isinstance(env, Simulator):
+            return env
+        return cls(Bundle(env), int(env.horizon), int(env.num_actions))
+
+    def for_training(self, key: Array, mesh: Mesh | None = None) -> Simulator:
+        """A simulator that spreads its batches over `mesh` and whose states are tuples of plain arrays.
+
+        Such states can be held in NumPy and stored, whatever classes the user's own are made of.
+        """
+        leaves, structure = jax.tree.flatten(jax.eval_shape(Simulator.init, self, key))
+        keys = tuple(leaf.dtype if is_key(leaf) else None for leaf in leaves)
+        return dataclasses.replace(
+            self, env=jax.tree.map(jnp.asarray, self.env), mesh=mesh, layout=(structure, keys)
+        )
+
+    def for_users(self) -> Simulator:
+        """The reverse of `for_training`."""
+        return dataclasses.replace(self, mesh=None, layout=None)
+
+    def _pack(self, state: State) -> State:
+        state = as_arrays(state)
+        if self.layout is None:
+            return state
+        return tuple(jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state))
+
+    def unpack(self, state: State) -> State:
+        """The state in the form that the environment itself uses."""
+        if self.layout is None:
+            return state
+        structure, keys = self.layout
+        leaves = [
+            x if k is None else jax.random.wrap_key_data(x, dtype=k) for x, k in zip(state, keys, strict=True)
+        ]
+        return jax.tree.unflatten(structure, leaves)
+
+    # Each method is its own `jit`, so the user's code is traced once however many kernels use it.
+
+    @jax.jit
+    def init(self, key: Array) -> State:
+        return self._pack(self.env.value.init(key))
+
+    @jax.jit
+    def observe(self, state: State) -> Observation:
+        return as_arrays(self.env.value.observe(self.unpack(state)))
+
+    @jax.jit
+    def _status(self, state: State) -> tuple[Array, Array]:
+        env, state = self.env.value, self.unpack(state)
+        legal, live = jnp.ones(self.num_actions, bool), jnp.array(True)
+        if getattr(env, "legal_actions", None) is not None:
+            legal = jnp.asarray(env.legal_actions(state), bool)
+            live = legal.any()
+        if getattr(env, "is_terminal", None) is not None:
+            live &= ~jnp.asarray(env.is_terminal(state), bool).reshape(())
+        return live, legal | (~legal.any() & (jnp.arange(self.num_actions) == 0))
+
+    def live(self, state: State) -> Array:
+        """False at a terminal state, and at one with no legal action."""
+        return self._status(state)[0]
+
+    def legal(self, state: State) -> Array:
+        """`[A]` booleans. A state with no legal action is terminal, and action 0 stands in there."""
+        return self._status(state)[1]
+
+    @jax.jit
+    def step(self, key: Array, state: State, action: Array) -> Transition:
+        """One simulator step. A terminal state stays as it is and pays nothing."""
+        live = self.live(state)
+        moved, reward = self.env.value.step(key, self.unpack(state), action)
+        state = jax.tree.map(lambda new, old: jnp.where(live, new, old), self._pack(moved), state)
+        reward = jnp.where(live, jnp.asarray(reward, jnp.float32).reshape(()), 0)
+        observation = self.observe(state)
+        fault = Fault.encode(live & ~all_finite(observation), ~jnp.isfinite(reward), action)
+        return Transition(state, observation, reward, self.live(state), fault)
+
+    @property
+    def num_devices(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    def round_up(self, batch: int) -> int:
+        """The smallest batch of at least this size that the devices can share evenly."""
+        return -(-batch // self.num_devices) * self.num_devices
+
+    def map(self, fn: Callable[..., Any], *batches: PyTree) -> Any:
+        """`vmap(fn)`, each device taking an equal share. The batch size must come from `round_up`."""
+        if self.mesh is None:
+            return jax.vmap(fn)(*batches)
+        shares = PartitionSpec(self.mesh.axis_names)
+        split = jax.shard_map(
+            jax.vmap(fn), mesh=self.mesh, in_specs=shares, out_specs=shares, check_vma=False
+        )
+        return jax.lax.with_sharding_constraint(split(*batches), NamedSharding(self.mesh, PartitionSpec()))

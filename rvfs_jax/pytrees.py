@@ -1,0 +1,96 @@
+"""How users' objects enter compiled code, and which of our own types a checkpoint may hold."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+PyTree = Any
+
+STORABLE: dict[str, type] = {}
+"""The dataclasses and named tuples that may appear in an algorithm's state, by name."""
+
+
+def storable(cls: type[T]) -> type[T]:
+    """Let checkpoints hold `cls`. Its name and fields become part of the checkpoint format."""
+    STORABLE[cls.__name__] = cls
+    return cls
+
+
+class _Static:
+    """A constant in a compilation key: compared by value if it has a hash, else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            hash(value)
+            self._key: Hashable = (type(value), value)
+        except TypeError:
+            self._key = id(value)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key == other._key
+
+
+@jax.tree_util.register_pytree_node_class
+class Bundle(Generic[T]):
+    """Any object as an argument of a compiled function.
+
+    The arrays of a registered pytree are traced. Everything else, and the whole of an object that is
+    not a pytree, is a constant of the compilation.
+    """
+
+    def __init__(self, value: T) -> None:
+        leaves, structure = jax.tree.flatten(value)
+        traced = [isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves]
+        self._arrays = [leaf for leaf, keep in zip(leaves, traced, strict=True) if keep]
+        constants = tuple(None if keep else _Static(leaf) for leaf, keep in zip(leaves, traced, strict=True))
+        self._rest = (structure, constants)
+
+    @property
+    def value(self) -> T:
+        structure, constants = self._rest
+        arrays = iter(self._arrays)
+        return jax.tree.unflatten(structure, [next(arrays) if c is None else c.value for c in constants])
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self._arrays, self._rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, arrays: Sequence[Any]) -> Bundle[T]:
+        bundle = object.__new__(cls)
+        bundle._arrays, bundle._rest = list(arrays), rest
+        return bundle
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Index the leading axes of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def stack(trees: Sequence[PyTree]) -> PyTree:
+    """Stack on the host, since a device would compile once for every length."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def concatenate(trees: Sequence[PyTree]) -> PyTree:
+    """Join along the leading axis, on the host."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+def pad(tree: PyTree, length: int) -> PyTree:
+    """Cycle through the rows until there are `length`, so that padding is always real data."""
+    return jax.tree.map(lambda x: x if len(x) == length else np.asarray(x)[np.arange(length) % len(x)], tree)
+
+
+def nbytes(tree: PyTree) -> int:
+    """The size of a tree of arrays or of `ShapeDtypeStruct`s."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

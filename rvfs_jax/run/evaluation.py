@@ -1,0 +1,48 @@
+"""Scoring a policy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.checks import check_count, check_key, check_shapes
+from rvfs_jax.kernels.rollout import play
+from rvfs_jax.protocol import Environment, Fault, Simulator
+from rvfs_jax.pytrees import Bundle
+
+_BATCH_BYTES = 1 << 28
+
+
+def evaluate(key: Array, env: Environment, policy: Any, episodes: int = 1000) -> Score:
+    """The mean return of `policy` on fresh episodes, with its standard error.
+
+    `policy` is a trained policy, a mixture, a planner or any function `(obs, layer, legal=None)` that
+    JAX can trace.
+    """
+    check_key(key)
+    check_count("episodes", episodes)
+    step_bytes = check_shapes(key, env)
+    sim = Simulator.of(env)
+    if not (callable(policy) or hasattr(policy, "for_episode")):
+        raise ValueError(f"policy must be a function such as result.policy, not a {type(policy).__name__}.")
+    if (
+        getattr(policy, "horizon", sim.horizon) < sim.horizon
+        or getattr(policy, "num_actions", sim.num_actions) != sim.num_actions
+    ):
+        raise ValueError(
+            f"{policy!r} does not fit an environment of horizon {sim.horizon} with {sim.num_actions} "
+            "actions. Evaluate it on the environment that it was trained on."
+        )
+    draws = 1 + getattr(policy, "steps_per_call", 0)
+    most = int(np.clip(_BATCH_BYTES // (draws * max(step_bytes, 4096)), 1, 4096))
+    batches = -(-episodes // most)
+    returns = []
+    for index in range(batches):
+        played = play(jax.random.fold_in(key, index), sim, Bundle(policy), -(-episodes // batches))
+        Fault.check_layers(played.faults)
+        returns.append(played.returns)
+    return Score.of(np.concatenate(returns)[:episodes])
