@@ -1,9 +1,11 @@
 """Argument checks shared by the environments. Each raises a ValueError that names the remedy."""
 
 import difflib
+import importlib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any
 
 MAX_TABLE_ENTRIES = 2**26
@@ -61,3 +63,13 @@ def known_arguments(owner: str, given: Iterable[str], known: Iterable[str]) -> N
     for name in given:
         if name not in choices:
             raise unknown(f"{owner} argument", name, choices)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(
+            f"This environment needs {module}, which could not be imported ({error}). "
+            f'In a clone of rvfs-jax, run: pip install ".[{extra}]"'
+        ) from error

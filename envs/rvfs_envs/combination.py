@@ -112,9 +112,3 @@ class LockBase:
     def model(self) -> Tabular:
         """The latent MDP: states 0 and 1 are good and state 2 is dead."""
         return self.combination.model()
-
-
-def indicator(size: int, latent: jax.Array, layer: jax.Array) -> jax.Array:
-    """A one-hot of the latent state followed by one of the layer, `[size]`."""
-    position = jnp.arange(size, dtype=jnp.int32)
-    return ((position == latent) | (position == NUM_LATENTS + layer)).astype(jnp.float32)

@@ -7,7 +7,7 @@ import numpy as np
 from rvfs_envs import _checks as check
 from rvfs_envs import _hadamard
 from rvfs_envs._pytree import pytree, static
-from rvfs_envs.combination import NUM_LATENTS, LatentState, LockBase, draw_combination, indicator
+from rvfs_envs.combination import NUM_LATENTS, LatentState, LockBase, draw_combination
 
 
 @pytree
@@ -35,11 +35,11 @@ class Lock(LockBase):
         return jax.random.normal(key, (2 + len(self.deviations),), jnp.float32)
 
     def _emit(self, draws: jax.Array, latent: jax.Array, layer: jax.Array) -> LatentState:
-        size = len(self.deviations)
-        signal = indicator(size, latent, layer)
+        position = np.arange(len(self.deviations), dtype=np.int32)
+        signal = (latent == position) | (NUM_LATENTS + layer == position)
         if self.rotation is not None:
             # The distractors follow the H + 3 noisy entries, so layer H has no entry of its own.
-            signal = signal * (np.arange(size) < self.horizon + NUM_LATENTS)
+            signal &= position < self.horizon + NUM_LATENTS
         vector = signal + self.deviations * draws[2:]
         if self.negate:
             vector = jnp.where(draws[1] > 0, vector, -vector)

@@ -6,14 +6,23 @@ from typing import Any, NamedTuple
 
 from rvfs_envs import _checks as check
 from rvfs_envs.adapters import gymnax
+from rvfs_envs.block_mdp import block_mdp
 from rvfs_envs.deep_sea import deep_sea
+from rvfs_envs.exo_lock import exo_lock
+from rvfs_envs.image_lock import image_lock
 from rvfs_envs.lock import lock
-from rvfs_envs.random_mdp import random_mdp
+from rvfs_envs.maze import maze
+from rvfs_envs.random_mdp import low_rank_mdp, random_mdp
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {
     "lock": lock,
+    "exo-lock": exo_lock,
+    "image-lock": image_lock,
     "deep-sea": deep_sea,
+    "maze": maze,
     "random-mdp": random_mdp,
+    "block-mdp": block_mdp,
+    "low-rank-mdp": low_rank_mdp,
 }
 
 _ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str]] = {

@@ -1,9 +1,7 @@
-"""What the adapters share: optional imports, time limits, stable dtypes and absorbing ends."""
+"""What the adapters share: arguments, time limits, stable dtypes and absorbing ends."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -17,16 +15,6 @@ class AdapterState(NamedTuple):
     observation: Any
     done: jax.Array  # [] bool
     legal: jax.Array | None = None  # [A] bool, where the simulator has a mask
-
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ValueError(
-            f"This environment needs {module}, which could not be imported ({error}). "
-            f'In a clone of rvfs-jax, run: pip install ".[{extra}]"'
-        ) from error
 
 
 def keywords(factory: Callable[..., Any]) -> set[str] | None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters._common import AdapterState, JaxAdapter, choose_horizon, construct, keywords, require
+from rvfs_envs.adapters._common import AdapterState, JaxAdapter, choose_horizon, construct, keywords
 
 
 class GymnaxAdapter(JaxAdapter):
@@ -82,7 +82,7 @@ class _BlindClock:
 
 
 def _gymnax() -> Any:
-    gymnax = require("gymnax", "gymnax")
+    gymnax = check.require("gymnax", "gymnax")
     if not hasattr(gymnax.environments.environment.Environment, "is_truncated"):
         raise ValueError(
             'gymnax 1.1 or later is needed. In a clone of rvfs-jax, run: pip install ".[gymnax]"'
