@@ -1,8 +1,21 @@
 """Environments for rvfs-jax: built-in tasks, an exact solver, and adapters for other simulators."""
 
+from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
 from rvfs_envs.adapters.gymnax import GymnaxAdapter
+from rvfs_envs.adapters.jumanji import JumanjiAdapter
+from rvfs_envs.adapters.pgx import PgxAdapter
 from rvfs_envs.exact import Solution
 from rvfs_envs.registry import Description, describe, make
 from rvfs_envs.tabular import Tabular
 
-__all__ = ["Description", "GymnaxAdapter", "Solution", "Tabular", "describe", "make"]
+__all__ = [
+    "Description",
+    "GymnasiumAdapter",
+    "GymnaxAdapter",
+    "JumanjiAdapter",
+    "PgxAdapter",
+    "Solution",
+    "Tabular",
+    "describe",
+    "make",
+]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import gymnax
+from rvfs_envs.adapters import file, gymnasium, gymnax, jumanji, pgx
 from rvfs_envs.block_mdp import block_mdp
 from rvfs_envs.deep_sea import deep_sea
 from rvfs_envs.exo_lock import exo_lock
@@ -27,6 +27,9 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
 
 _ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str]] = {
     "gymnax": (gymnax.from_id, "A gymnax environment; arguments go to its constructor or its parameters."),
+    "pgx": (pgx.from_id, "A one-player pgx game: 2048 or MinAtar. Give a horizon."),
+    "jumanji": (jumanji.from_id, "A jumanji environment with discrete or multi-discrete actions."),
+    "gymnasium": (gymnasium.from_id, "A Gymnasium environment with discrete actions, stepped on the host."),
 }
 
 
@@ -60,6 +63,11 @@ def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
     library, _, env_id = name.partition(":")
     if library in _ADAPTERS and env_id:
         return _ADAPTERS[library][0](env_id, horizon, args)
+    path, _, member = name.rpartition(":")
+    if path.endswith(".py"):
+        return file.load(path, member, horizon, args)
+    if name.endswith(".py"):
+        raise ValueError(f"Name the environment inside the file, as in {name}:Name.")
     prefixed = [f"{library}:{env_id or 'ID'}" for library in _ADAPTERS]
     raise check.unknown("environment", name, [*_BUILT_IN, *prefixed, "file.py:Name"])
 
@@ -71,7 +79,7 @@ def describe() -> list[Description]:
         for name, build in _BUILT_IN.items()
     ]
     adapters = [Description(f"{library}:ID", summary, {}) for library, (_, summary) in _ADAPTERS.items()]
-    return [*built_in, *adapters]
+    return [*built_in, *adapters, Description("file.py:Name", "Your own class, factory or instance.", {})]
 
 
 def _defaults(build: Callable[..., Any]) -> dict[str, Any]:

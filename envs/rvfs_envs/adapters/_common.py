@@ -38,7 +38,7 @@ def construct(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -
         ) from error
 
 
-def choose_horizon(name: str, horizon: int | None, limit: int | None, setting: str) -> int:
+def choose_horizon(name: str, horizon: int | None, limit: int | None = None, setting: str = "") -> int:
     """The horizon given, or else the simulator's time limit, which `setting` changes."""
     if horizon is None:
         if limit is None:
@@ -51,6 +51,41 @@ def choose_horizon(name: str, horizon: int | None, limit: int | None, setting: s
             f"Lower the horizon, or raise the limit with the argument {setting}={horizon}."
         )
     return horizon
+
+
+@jax.tree_util.register_pytree_node_class
+class _BlindClock:
+    def __add__(self, steps: int) -> "_BlindClock":
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("the clock was read")
+
+    def __bool__(self) -> bool:
+        raise TypeError("the clock was read")
+
+    def tree_flatten(self) -> tuple[tuple[()], None]:
+        return (), None
+
+    @classmethod
+    def tree_unflatten(cls, static: None, children: tuple[()]) -> "_BlindClock":
+        return cls()
+
+
+def ignores_clock(step: Callable[[jax.Array, Any], tuple[Any, Any]]) -> bool:
+    """Whether a simulator's step can be traced with a clock that can be advanced but not read.
+
+    `step(key, clock)` returns the new clock, and every other result that matters.
+    """
+
+    def blind(node: Any) -> bool:
+        return isinstance(node, _BlindClock)
+
+    try:
+        clock, rest = jax.eval_shape(lambda: step(jax.random.key(0), _BlindClock()))
+    except Exception:
+        return False
+    return blind(clock) and not any(map(blind, jax.tree.leaves(rest, is_leaf=blind)))
 
 
 class JaxAdapter:

@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters._common import AdapterState, JaxAdapter, choose_horizon, construct, keywords
+from rvfs_envs.adapters._common import (
+    AdapterState,
+    JaxAdapter,
+    choose_horizon,
+    construct,
+    ignores_clock,
+    keywords,
+)
 
 
 class GymnaxAdapter(JaxAdapter):
@@ -29,7 +36,7 @@ class GymnaxAdapter(JaxAdapter):
         self.num_actions = int(self._actions.n)
         limit = int(check.number("max_steps_in_episode", self.params.max_steps_in_episode, 1))
         self.horizon = choose_horizon(name, horizon, limit, "max_steps_in_episode")
-        self.stationary = self._ignores_its_clock()
+        self.stationary = ignores_clock(self._clock_after_step)
         self._settle(name)
 
     def _reset(self, key: jax.Array) -> AdapterState:
@@ -47,38 +54,12 @@ class GymnaxAdapter(JaxAdapter):
         dtype = jax.eval_shape(self._actions.sample, key).dtype
         return self.env.step_env(key, inner, action.astype(dtype), self.params)
 
-    def _ignores_its_clock(self) -> bool:
-        """Whether a step can be traced with a clock that can be advanced but not read."""
-
-        def trace() -> Any:
-            key = jax.random.key(0)
-            inner = jax.tree.map(jnp.asarray, self.env.reset_env(key, self.params)[1])
-            return self._step_env(key, inner.replace(time=_BlindClock()), jnp.int32(0))[:4]
-
-        try:
-            after = jax.eval_shape(trace)[1]
-        except Exception:
-            return False
-        return isinstance(after.time, _BlindClock)
-
-
-@jax.tree_util.register_pytree_node_class
-class _BlindClock:
-    def __add__(self, steps: int) -> "_BlindClock":
-        return self
-
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("the clock was read")
-
-    def __bool__(self) -> bool:
-        raise TypeError("the clock was read")
-
-    def tree_flatten(self) -> tuple[tuple[()], None]:
-        return (), None
-
-    @classmethod
-    def tree_unflatten(cls, static: None, children: tuple[()]) -> "_BlindClock":
-        return cls()
+    def _clock_after_step(self, key: jax.Array, clock: Any) -> tuple[Any, Any]:
+        inner = jax.tree.map(jnp.asarray, self.env.reset_env(key, self.params)[1])
+        observation, after, reward, terminated, _ = self._step_env(
+            key, inner.replace(time=clock), jnp.int32(0)
+        )
+        return after.time, (observation, after.replace(time=None), reward, terminated)
 
 
 def _gymnax() -> Any:

@@ -1,0 +1,73 @@
+"""A user's own environment, loaded from a Python file."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rvfs_envs import _checks as check
+from rvfs_envs.adapters._common import construct, keywords
+from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
+from rvfs_envs.adapters.gymnax import GymnaxAdapter
+from rvfs_envs.adapters.jumanji import JumanjiAdapter
+from rvfs_envs.adapters.pgx import PgxAdapter
+
+_MEMBERS = ("horizon", "num_actions", "init", "step", "observe")
+_FOREIGN = (
+    ("gymnasium", "Env", GymnasiumAdapter),
+    ("gymnax.environments.environment", "Environment", GymnaxAdapter),
+    ("jumanji", "Environment", JumanjiAdapter),
+    ("pgx", "Env", PgxAdapter),
+)
+
+
+def load(path: str, member: str, horizon: int | None, args: dict[str, Any]) -> Any:
+    """Run the file and take a class, a factory or an instance from it; adapt it if it is a library's."""
+    name, module = f"{path}:{member}", _run(Path(path).expanduser())
+    if not hasattr(module, member):
+        raise check.unknown(f"name in {path}:", member, (n for n in vars(module) if not n.startswith("_")))
+    env = getattr(module, member)
+    if inspect.isclass(env) or (callable(env) and not hasattr(env, "step")):
+        known = keywords(env)
+        if horizon is not None and (known is None or "horizon" in known):
+            args = {**args, "horizon": horizon}
+        env = construct(name, env, args)
+    elif args:
+        raise ValueError(f"{name} is already built, so it takes no arguments. Name a class or a function.")
+
+    for library, base, adapter in _FOREIGN:
+        if library in sys.modules and isinstance(env, getattr(sys.modules[library], base)):
+            return adapter(env, horizon=horizon)
+    missing = [needed for needed in _MEMBERS if not hasattr(env, needed)]
+    if missing:
+        raise ValueError(f"{name} is not an environment: it lacks {', '.join(missing)}. Add them.")
+    if horizon is not None and env.horizon != horizon:
+        raise ValueError(
+            f"{name} has its own horizon of {env.horizon}, not {horizon}. "
+            "Leave the horizon out, or name a class or function that takes a `horizon` argument."
+        )
+    return env
+
+
+def _run(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ValueError(f"There is no file {path}. Give its path from the current folder, or in full.")
+    path = path.resolve()
+    spec = importlib.util.spec_from_file_location(f"_rvfs_user_{path.stem.replace('.', '_')}", path)
+    assert spec is not None and spec.loader is not None
+    # Dataclasses look their module up by name, and the file may import its neighbours.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise ValueError(f"{path} failed to load{where}: {type(error).__name__}: {error}") from error
+    return module

@@ -1,0 +1,188 @@
+"""Gymnasium environments with discrete actions, stepped on the host through one callback a batch."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rvfs_envs import _checks as check
+from rvfs_envs.adapters import _toy_text
+from rvfs_envs.adapters._common import AdapterState, choose_horizon, construct, keywords
+
+if TYPE_CHECKING:
+    from rvfs_envs.adapters._host import Outcome
+
+_OWN_ARGUMENTS = {"stationary", "snapshot_bytes"}
+
+
+class Snapshot(NamedTuple):
+    data: Any  # [capacity] uint8: the simulator's attributes, then zeros
+    size: Any  # [] int32
+
+
+class GymnasiumAdapter:
+    """A Gymnasium environment that can be reset to any state it has been in.
+
+    Each step restores the simulator's attributes from the state, seeds its generator from the key,
+    calls its own `step`, and saves the attributes again. The object given is left untouched.
+
+    Args:
+        env: the environment, with or without wrappers.
+        horizon: by default, and at most, the limit of its `TimeLimit` wrapper.
+        stationary: True promises that the simulator holds no clock. By default it is True for
+            Gymnasium's own toy-text and classic-control environments only.
+        snapshot_bytes: the room for a snapshot, if it can grow beyond what random play shows.
+    """
+
+    host = True
+
+    def __init__(
+        self,
+        env: Any,
+        horizon: int | None = None,
+        *,
+        stationary: bool | None = None,
+        snapshot_bytes: int | None = None,
+    ) -> None:
+        gymnasium = check.require("gymnasium", "gymnasium")
+        host = check.require("rvfs_envs.adapters._host", "gymnasium")
+        if not isinstance(env, gymnasium.Env):
+            raise ValueError(
+                f"Expected one gymnasium.Env, as gymnasium.make returns, got {type(env).__name__}."
+            )
+        name = f"gymnasium:{env.unwrapped.spec.id}" if env.unwrapped.spec else type(env.unwrapped).__name__
+        if not isinstance(env.action_space, gymnasium.spaces.Discrete):
+            raise ValueError(f"{name} does not have Discrete actions. Wrap it so that it does.")
+        self.num_actions = int(env.action_space.n)
+        self.horizon = choose_horizon(name, horizon, host.time_limit(env), "max_episode_steps")
+        if snapshot_bytes is not None:
+            check.integer("snapshot_bytes", snapshot_bytes, high=host.MAX_SNAPSHOT_BYTES)
+        self._spaces, self._space = gymnasium.spaces, env.observation_space
+        try:
+            self._simulator = host.HostSimulator(env, name, self.horizon, snapshot_bytes)
+        except ValueError:
+            raise
+        except Exception as error:
+            raise ValueError(f"{name} failed in a trial episode: {type(error).__name__}: {error}") from error
+
+        inner, stock = self._simulator.env, self._simulator.stock
+        self.stationary = stock if stationary is None else check.flag("stationary", stationary)
+        self.optimal_return = (
+            _toy_text.optimum(inner, self.horizon) if _toy_text.has_exact_table(inner) else None
+        )
+        self._masked = self._simulator.example.mask is not None
+        if self._masked and type(inner.unwrapped).__module__.startswith("gymnasium."):
+            # Taxi's mask is advice and not a rule, so it may be followed only where that costs nothing.
+            self._masked = self.optimal_return is not None and math.isclose(
+                _toy_text.optimum(inner, self.horizon, masked=True), self.optimal_return, abs_tol=1e-9
+            )
+        example = self._stack([self._simulator.example])
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
+
+    def init(self, key: jax.Array) -> AdapterState:
+        return jax.pure_callback(self._reset_batch, self._shapes, _seed(key), vmap_method="broadcast_all")[0]
+
+    def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
+        inputs = _seed(key), state.inner, jnp.asarray(action, jnp.int32), state.done
+        after, reward = jax.pure_callback(
+            self._step_batch, self._shapes, *inputs, vmap_method="broadcast_all"
+        )
+        return jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, after), reward
+
+    def observe(self, state: AdapterState) -> Any:
+        return state.observation
+
+    def is_terminal(self, state: AdapterState) -> jax.Array:
+        return state.done
+
+    def legal_actions(self, state: AdapterState) -> jax.Array:
+        return jnp.ones(self.num_actions, bool) if state.legal is None else state.legal
+
+    def _reset_batch(self, words: Any) -> Any:
+        rows = np.arange(math.prod(words.shape[:-1]))
+        return self._scatter(words.shape[:-1], rows, self._simulator.reset(_seeds(words, rows)))
+
+    def _step_batch(self, words: Any, snapshot: Snapshot, action: Any, done: Any) -> Any:
+        rows, width = np.flatnonzero(~np.asarray(done)), self._simulator.capacity
+        data, sizes = np.asarray(snapshot.data).tobytes(), np.asarray(snapshot.size).ravel()[rows].tolist()
+        saved = [
+            data[first : first + size] for first, size in zip((rows * width).tolist(), sizes, strict=True)
+        ]
+        actions = np.asarray(action).ravel()[rows].tolist()
+        return self._scatter(done.shape, rows, self._simulator.step(_seeds(words, rows), saved, actions))
+
+    def _scatter(self, batch: tuple[int, ...], rows: np.ndarray, outcomes: Sequence["Outcome"]) -> Any:
+        """The outcomes at these rows of the flattened batch, and zeros elsewhere."""
+
+        def fill(like: jax.ShapeDtypeStruct, values: Any = 0) -> np.ndarray:
+            full = np.zeros((math.prod(batch), *like.shape), like.dtype)
+            full[rows] = values
+            return full.reshape(batch + like.shape)
+
+        return jax.tree.map(fill, self._shapes, *([self._stack(outcomes)] if outcomes else []))
+
+    def _stack(self, outcomes: Sequence["Outcome"]) -> tuple[Any, np.ndarray]:
+        saved, observations, rewards, ends, masks = zip(*outcomes, strict=True)
+        data = np.array(saved, f"S{self._simulator.capacity}").view(np.uint8).reshape(len(saved), -1)
+        snapshot = Snapshot(data, np.fromiter(map(len, saved), np.int32))
+        legal: Any = None
+        if self._masked:
+            anything = np.ones(self.num_actions, bool)
+            legal = np.array([anything if mask is None else mask for mask in masks], bool)
+            legal |= ~legal.any(-1, keepdims=True)
+        done: Any = np.array(ends)
+        state = AdapterState(snapshot, self._gather(self._space, observations), done, legal)
+        return state, np.array(rewards, np.float32)
+
+    def _gather(self, space: Any, observations: Sequence[Any]) -> Any:
+        """Observations as a pytree of arrays of at most 32 bits, with a leading batch axis."""
+        spaces = self._spaces
+        if isinstance(space, spaces.Dict):
+            return {key: self._gather(part, [o[key] for o in observations]) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self._gather(part, [o[i] for o in observations]) for i, part in enumerate(space))
+        if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise ValueError(f"A {type(space).__name__} observation has no fixed shape. Encode it as a Box.")
+        wide = np.array(observations, space.dtype).reshape(len(observations), *space.shape)
+        narrow = wide.astype(f"{wide.dtype.kind}4") if wide.itemsize > 4 else wide
+        if wide.dtype.kind in "iu" and (narrow != wide).any():
+            raise ValueError("An integer observation does not fit in 32 bits. Split it into smaller ones.")
+        return narrow
+
+
+def _seed(key: jax.Array) -> jax.Array:
+    return jax.random.bits(key, (4,), jnp.uint32)
+
+
+def _seeds(words: Any, rows: np.ndarray) -> list[int]:
+    """128-bit integers, from `[..., 4]` uint32."""
+    halves = np.asarray(words).reshape(-1, 4)[rows].view(np.uint64)
+    return [high << 64 | low for high, low in halves.tolist()]
+
+
+def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> GymnasiumAdapter:
+    """`env_id` may be `module:ID`, as in `gymnasium.make`, to import a module that registers it."""
+    gymnasium, name = check.require("gymnasium", "gymnasium"), f"gymnasium:{env_id}"
+    if ":" not in env_id and env_id not in gymnasium.registry:
+        raise check.unknown("Gymnasium environment", env_id, gymnasium.registry)
+
+    def build(**kwargs: Any) -> Any:
+        return gymnasium.make(env_id, disable_env_checker=True, **kwargs)
+
+    theirs = {key: value for key, value in args.items() if key not in _OWN_ARGUMENTS}
+    try:
+        env = construct(name, build, theirs)
+    except ValueError as error:
+        if isinstance(error.__cause__, TypeError):
+            entry = gymnasium.spec(env_id.rpartition(":")[2]).entry_point
+            known = keywords(
+                entry if callable(entry) else gymnasium.envs.registration.load_env_creator(entry)
+            )
+            check.known_arguments(
+                name, args, args if known is None else {*known, *_OWN_ARGUMENTS, "max_episode_steps"}
+            )
+        raise
+    return GymnasiumAdapter(env, horizon, **{key: args[key] for key in _OWN_ARGUMENTS & args.keys()})

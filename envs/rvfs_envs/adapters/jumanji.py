@@ -1,0 +1,123 @@
+"""jumanji environments with discrete or multi-discrete actions."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rvfs_envs import _checks as check
+from rvfs_envs.adapters._common import (
+    AdapterState,
+    JaxAdapter,
+    choose_horizon,
+    construct,
+    ignores_clock,
+    keywords,
+)
+
+MAX_JOINT_ACTIONS = 2**16
+
+
+class JumanjiAdapter(JaxAdapter):
+    """A jumanji environment whose randomness comes from the key of each step, not from its state.
+
+    A multi-discrete action becomes one integer, in row-major order. The observation becomes a dict,
+    without its `step_count`. Rewards for several agents are summed.
+
+    Args:
+        env: the environment, as `jumanji.make` returns it.
+        horizon: by default `env.time_limit`. The time limit ends an episode if it comes first.
+    """
+
+    def __init__(self, env: Any, horizon: int | None = None) -> None:
+        specs = check.require("jumanji.specs", "jumanji")
+        self.env, name = env, f"jumanji's {type(env).__name__}"
+        self._spec = env.action_spec
+        if not isinstance(self._spec, specs.DiscreteArray | specs.MultiDiscreteArray):
+            raise ValueError(f"{name} does not have discrete actions. Choose an environment that does.")
+        self._sizes = tuple(int(size) for size in np.ravel(self._spec.num_values))
+        self.num_actions = math.prod(self._sizes)
+        if self.num_actions > MAX_JOINT_ACTIONS:
+            raise ValueError(
+                f"{name} has {self.num_actions:,} joint actions, past the limit of {MAX_JOINT_ACTIONS:,}. "
+                "Build a smaller instance and pass it to rvfs_envs.JumanjiAdapter."
+            )
+        self.horizon = choose_horizon(name, getattr(env, "time_limit", None) if horizon is None else horizon)
+        self._stop_clock = ignores_clock(self._clock_after_step)
+        self._settle(name)
+        has_clock = hasattr(self._template.inner, "step_count") or hasattr(env, "time_limit")
+        self.stationary = self._stop_clock or not has_clock
+
+    def _reset(self, key: jax.Array) -> AdapterState:
+        return self._wrap(*self.env.reset(_raw(key)))
+
+    def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
+        inner, timestep = self._step(key, state.inner, action)
+        if self._stop_clock:
+            inner = _replace(inner, step_count=state.inner.step_count)
+        return self._wrap(inner, timestep), jnp.sum(timestep.reward)
+
+    def legal_actions(self, state: AdapterState) -> jax.Array:
+        return jnp.ones(self.num_actions, bool) if state.legal is None else state.legal
+
+    def _step(self, key: jax.Array, inner: Any, action: jax.Array) -> tuple[Any, Any]:
+        parts = jnp.stack(jnp.unravel_index(action, self._sizes))
+        return self.env.step(
+            _replace(inner, key=_raw(key)), parts.reshape(self._spec.shape).astype(self._spec.dtype)
+        )
+
+    def _clock_after_step(self, key: jax.Array, clock: Any) -> tuple[Any, Any]:
+        inner, timestep = self._step(key, _replace(self._reset(key).inner, step_count=clock), jnp.int32(0))
+        return inner.step_count, (self._wrap(_replace(inner, step_count=None), timestep), timestep.reward)
+
+    def _wrap(self, inner: Any, timestep: Any) -> AdapterState:
+        observation, legal = _plain(timestep.observation), None
+        if isinstance(observation, dict):
+            observation.pop("step_count", None)
+            if "action_mask" in observation:
+                legal = self._joint(jnp.asarray(observation["action_mask"], bool))
+        return AdapterState(_replace(inner, key=None), observation, timestep.last(), legal)
+
+    def _joint(self, mask: jax.Array) -> jax.Array:
+        """The mask over joint actions, from one with an axis for each part or with a row for each."""
+        if mask.shape == self._sizes:
+            legal = mask.ravel()
+        elif mask.shape == (len(self._sizes), max(self._sizes)):
+            parts = np.indices(self._sizes).reshape(len(self._sizes), -1)
+            legal = mask[np.arange(len(parts))[:, None], parts].all(0)
+        else:
+            raise ValueError(f"a mask of shape {mask.shape} does not fit actions of sizes {self._sizes}")
+        # With nothing legal, any action will do: the simulator decides what follows.
+        return legal | ~legal.any()
+
+
+def _raw(key: jax.Array) -> jax.Array:
+    """A key as plain uint32 words, which is what jumanji's states hold."""
+    like = jax.eval_shape(jax.random.PRNGKey, 0)
+    return jax.random.bits(key, like.shape, like.dtype)
+
+
+def _replace(state: Any, **changes: Any) -> Any:
+    return state._replace(**changes) if isinstance(state, tuple) else dataclasses.replace(state, **changes)
+
+
+def _plain(node: Any) -> Any:
+    """Named tuples and dataclasses as dicts, so that a policy does not depend on jumanji's types."""
+    if hasattr(node, "_asdict"):
+        node = node._asdict()
+    elif dataclasses.is_dataclass(node):
+        node = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return {name: _plain(child) for name, child in node.items()} if isinstance(node, dict) else node
+
+
+def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> JumanjiAdapter:
+    jumanji, name = check.require("jumanji", "jumanji"), f"jumanji:{env_id}"
+    if env_id not in jumanji.registered_environments():
+        raise check.unknown("jumanji environment", env_id, jumanji.registered_environments())
+    registration = jumanji.registration
+    known = keywords(registration.load(registration._REGISTRY[env_id].entry_point))
+    check.known_arguments(name, args, args if known is None else known)
+    return JumanjiAdapter(construct(name, lambda **kwargs: jumanji.make(env_id, **kwargs), args), horizon)
