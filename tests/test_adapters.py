@@ -54,6 +54,7 @@ def test_gymnax_time_limit_is_never_a_silent_restart():
 def test_gymnax_is_stationary_only_if_it_ignores_its_clock():
     gymnax = pytest.importorskip("gymnax")
     assert GymnaxAdapter(*gymnax.make("FourRooms-misc"), horizon=30).stationary
+    assert adapt("gymnax:Acrobot-v1").stationary
     clocked = adapt("gymnax:UmbrellaChain-bsuite")
     assert not clocked.stationary
     assert play(clocked, [0] * 3)[0].inner.time.tolist() == [1, 2, 3]

@@ -32,7 +32,7 @@ class Maze:
 
     def init(self, key: jax.Array) -> jax.Array:
         offset = jax.random.uniform(key, (2,), jnp.float32, -START_SPREAD, START_SPREAD)
-        return np.asarray(START, np.float32) + offset
+        return offset + np.asarray(START, np.float32)
 
     def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[jax.Array, jax.Array]:
         idle, done = action == 0, self.is_terminal(state)

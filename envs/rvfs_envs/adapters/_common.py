@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import export
 
 from rvfs_envs import _checks as check
 
@@ -53,39 +54,17 @@ def choose_horizon(name: str, horizon: int | None, limit: int | None = None, set
     return horizon
 
 
-@jax.tree_util.register_pytree_node_class
-class _BlindClock:
-    def __add__(self, steps: int) -> "_BlindClock":
-        return self
+def ignores_clock(step: Callable[[jax.Array, jax.Array], Any]) -> bool:
+    """Whether `step(key, clock)` can be computed without the clock, which JAX then prunes as unused."""
 
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("the clock was read")
+    def results(clock: jax.Array, seed: jax.Array) -> list[Any]:
+        return jax.tree.leaves(step(jax.random.key(seed), clock))
 
-    def __bool__(self) -> bool:
-        raise TypeError("the clock was read")
-
-    def tree_flatten(self) -> tuple[tuple[()], None]:
-        return (), None
-
-    @classmethod
-    def tree_unflatten(cls, static: None, children: tuple[()]) -> "_BlindClock":
-        return cls()
-
-
-def ignores_clock(step: Callable[[jax.Array, Any], tuple[Any, Any]]) -> bool:
-    """Whether a simulator's step can be traced with a clock that can be advanced but not read.
-
-    `step(key, clock)` returns the new clock, and every other result that matters.
-    """
-
-    def blind(node: Any) -> bool:
-        return isinstance(node, _BlindClock)
-
+    scalar = jax.ShapeDtypeStruct((), jnp.int32)
     try:
-        clock, rest = jax.eval_shape(lambda: step(jax.random.key(0), _BlindClock()))
-    except Exception:
+        return 0 not in export.export(jax.jit(results))(scalar, scalar).module_kept_var_idx
+    except Exception:  # A broken step is reported later, with its cause.
         return False
-    return blind(clock) and not any(map(blind, jax.tree.leaves(rest, is_leaf=blind)))
 
 
 class JaxAdapter:

@@ -36,7 +36,7 @@ class GymnaxAdapter(JaxAdapter):
         self.num_actions = int(self._actions.n)
         limit = int(check.number("max_steps_in_episode", self.params.max_steps_in_episode, 1))
         self.horizon = choose_horizon(name, horizon, limit, "max_steps_in_episode")
-        self.stationary = ignores_clock(self._clock_after_step)
+        self.stationary = ignores_clock(self._step_at)
         self._settle(name)
 
     def _reset(self, key: jax.Array) -> AdapterState:
@@ -54,12 +54,12 @@ class GymnaxAdapter(JaxAdapter):
         dtype = jax.eval_shape(self._actions.sample, key).dtype
         return self.env.step_env(key, inner, action.astype(dtype), self.params)
 
-    def _clock_after_step(self, key: jax.Array, clock: Any) -> tuple[Any, Any]:
+    def _step_at(self, key: jax.Array, clock: jax.Array) -> Any:
+        """Everything but the clock that a step taken at this time gives."""
         inner = jax.tree.map(jnp.asarray, self.env.reset_env(key, self.params)[1])
-        observation, after, reward, terminated, _ = self._step_env(
-            key, inner.replace(time=clock), jnp.int32(0)
-        )
-        return after.time, (observation, after.replace(time=None), reward, terminated)
+        inner = inner.replace(time=clock.astype(inner.time.dtype))
+        observation, after, reward, terminated, _ = self._step_env(key, inner, jnp.int32(0))
+        return observation, after.replace(time=None), reward, terminated
 
 
 def _gymnax() -> Any:

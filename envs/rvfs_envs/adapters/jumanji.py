@@ -46,7 +46,7 @@ class JumanjiAdapter(JaxAdapter):
                 "Build a smaller instance and pass it to rvfs_envs.JumanjiAdapter."
             )
         self.horizon = choose_horizon(name, getattr(env, "time_limit", None) if horizon is None else horizon)
-        self._stop_clock = ignores_clock(self._clock_after_step)
+        self._stop_clock = ignores_clock(self._step_at)
         self._settle(name)
         has_clock = hasattr(self._template.inner, "step_count") or hasattr(env, "time_limit")
         self.stationary = self._stop_clock or not has_clock
@@ -69,9 +69,12 @@ class JumanjiAdapter(JaxAdapter):
             _replace(inner, key=_raw(key)), parts.reshape(self._spec.shape).astype(self._spec.dtype)
         )
 
-    def _clock_after_step(self, key: jax.Array, clock: Any) -> tuple[Any, Any]:
-        inner, timestep = self._step(key, _replace(self._reset(key).inner, step_count=clock), jnp.int32(0))
-        return inner.step_count, (self._wrap(_replace(inner, step_count=None), timestep), timestep.reward)
+    def _step_at(self, key: jax.Array, clock: jax.Array) -> Any:
+        """Everything but the clock that a step taken at this time gives."""
+        inner = self._reset(key).inner
+        inner = _replace(inner, step_count=clock.astype(jnp.asarray(inner.step_count).dtype))
+        after, timestep = self._step(key, inner, jnp.int32(0))
+        return self._wrap(_replace(after, step_count=None), timestep), timestep.reward
 
     def _wrap(self, inner: Any, timestep: Any) -> AdapterState:
         observation, legal = _plain(timestep.observation), None
@@ -101,7 +104,7 @@ def _raw(key: jax.Array) -> jax.Array:
 
 
 def _replace(state: Any, **changes: Any) -> Any:
-    return state._replace(**changes) if isinstance(state, tuple) else dataclasses.replace(state, **changes)
+    return state._replace(**changes) if hasattr(state, "_replace") else dataclasses.replace(state, **changes)
 
 
 def _plain(node: Any) -> Any:
