@@ -99,8 +99,10 @@ class JaxAdapter:
         try:
             self._template = jax.eval_shape(both)
         except Exception as error:
+            wide = ", or unset JAX_ENABLE_X64, which some simulators do not support"
             raise ValueError(
-                f"{name} failed on its first step ({type(error).__name__}: {error}). Check its arguments."
+                f"{name} failed on its first step ({type(error).__name__}: {error}). "
+                f"Check its arguments{wide if jax.config.jax_enable_x64 else ''}."
             ) from error
 
     def _cast(self, state: AdapterState) -> AdapterState:
