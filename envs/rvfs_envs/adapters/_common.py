@@ -102,7 +102,7 @@ class JaxAdapter:
             wide = ", or unset JAX_ENABLE_X64, which some simulators do not support"
             raise ValueError(
                 f"{name} failed on its first step ({type(error).__name__}: {error}). "
-                f"Check its arguments{wide if jax.config.jax_enable_x64 else ''}."
+                f"Check its arguments{wide if jax.enable_x64.value else ''}."
             ) from error
 
     def _cast(self, state: AdapterState) -> AdapterState:
