@@ -1,0 +1,45 @@
+"""Reinforcement learning with simulator resets: give `train` a JAX simulator, get a policy that runs without it."""
+
+from rvfs_jax import kernels, policies, values
+from rvfs_jax.algorithms.base import Status
+from rvfs_jax.algorithms.cloning import clone
+from rvfs_jax.algorithms.rvfs import RVFS
+from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.checks import check_env
+from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
+from rvfs_jax.policies import Mixture, Planner, Policy
+from rvfs_jax.protocol import Environment
+from rvfs_jax.run.evaluation import evaluate
+from rvfs_jax.run.exporting import export
+from rvfs_jax.run.progress import Progress
+from rvfs_jax.run.result import Result
+from rvfs_jax.run.storage import load, save
+from rvfs_jax.run.training import train, train_seeds
+
+__all__ = [
+    "RVFS",
+    "CoreSet",
+    "Environment",
+    "Mixture",
+    "Planner",
+    "Policy",
+    "Progress",
+    "Result",
+    "Score",
+    "Status",
+    "backup",
+    "check_env",
+    "clone",
+    "confidence_width",
+    "draw",
+    "evaluate",
+    "export",
+    "kernels",
+    "load",
+    "policies",
+    "rollout",
+    "save",
+    "train",
+    "train_seeds",
+    "values",
+]

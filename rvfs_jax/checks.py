@@ -121,10 +121,15 @@ def _starts_finite(key: Array, sim: Simulator) -> Array:
     return all_finite(jax.vmap(lambda k: sim.observe(sim.init(k)))(jax.random.split(key, 16)))
 
 
-def check_start(key: Array, sim: Simulator) -> None:
-    """Raise if start states have non-finite observations."""
-    if not _starts_finite(key, sim):
+def refuse_start(finite: Any) -> None:
+    """Raise unless the start states' observations were `finite`."""
+    if not finite:
         raise ValueError("init gave a non-finite observation at layer 0, before any action. Make it finite.")
+
+
+def check_start(key: Array, sim: Simulator) -> None:
+    """Raise if a few start states have non-finite observations."""
+    refuse_start(_starts_finite(key, sim))
 
 
 def _differs(first: PyTree, second: PyTree) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.protocol import Observation
+from rvfs_jax.pytrees import T
 
 HIGHEST = jax.lax.Precision.HIGHEST
 """Accelerators multiply float32 with 8 to 10 bits by default, too few for a width or a distance."""
@@ -94,3 +95,9 @@ def standardise(features: Array, mask: Array) -> tuple[Array, Array]:
     mean = scaled.sum(0) / count
     deviation = jnp.sqrt(jnp.maximum((scaled**2).sum(0) / count - mean**2, 0))
     return middle + unit * mean, unit * jnp.where((span > 0) & (deviation > 0), deviation, 1)
+
+
+def fitted_to(family: T, observation: Observation) -> T:
+    """A value or policy class, told the observation's shapes if it has a `for_observation` to hear them."""
+    hear = getattr(family, "for_observation", None)
+    return family if hear is None else hear(observation)

@@ -94,3 +94,8 @@ def pad(tree: PyTree, length: int) -> PyTree:
 def nbytes(tree: PyTree) -> int:
     """The size of a tree of arrays or of `ShapeDtypeStruct`s."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def to_device(tree: PyTree) -> PyTree:
+    """NumPy leaves as JAX arrays, which a traced layer can index."""
+    return jax.tree.map(jax.numpy.asarray, tree)

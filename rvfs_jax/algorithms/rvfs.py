@@ -1,0 +1,179 @@
+"""RVFS.bc: the settings, and the choice of schedule."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from typing import Literal
+
+import jax
+
+from rvfs_jax.algorithms import defaults, recursion
+from rvfs_jax.algorithms.base import Info, Ledger, Outcome, untrained
+from rvfs_jax.algorithms.pilot import Pilot, run_pilot
+from rvfs_jax.algorithms.sweep.plan import Footprint, Plan, Recipe, Settings, memory_needed
+from rvfs_jax.algorithms.sweep.rounds import Search, Sweeper
+from rvfs_jax.checks import check_count
+from rvfs_jax.features import fitted_to
+from rvfs_jax.policies.base import Policy, PolicyClass, observation_spec
+from rvfs_jax.policies.planner import Planner
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import Bundle, storable, to_device
+from rvfs_jax.values.base import ValueClass
+
+
+@storable
+@dataclasses.dataclass
+class RVFSState:
+    """A run of RVFS between two steps."""
+
+    footprints: dict[str, Footprint]
+    shapes: list[list[int]]  # of the observation's leaves
+    pilot: Pilot | None = None
+    search: Search | None = None
+    recursion: recursion.Recursion | None = None
+    values: str = ""
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class RVFS:
+    """Recursive value function search, then behaviour cloning.
+
+    A size left at None starts from what a pilot measures and grows when the tests ask for it.
+
+    Args:
+        values: the value class. None picks from `Nearest`, `Linear` and `Neural`, and says which.
+        policies: the policy class. None takes the one that goes with the value class.
+        schedule: "sweep", or "recursive" for the paper's order, which costs far more steps.
+        epsilon: the accuracy to aim for, as a share of the range of returns.
+        core_size: the most states (in the recursion, pairs) that one layer's core set may hold.
+        num_samples: `N_sim`, the draws for one backup.
+        num_regression: `N_reg`, the next states of a core pair. A sweep may give a pair more.
+        num_test: `N_test`, the episodes along which every action is tested.
+        clone_episodes: `N_bc`, the episodes for cloning.
+        stationary: say that nothing depends on the layer, so that draws are shared across layers. None
+            reads the environment's own `stationary`.
+    """
+
+    values: ValueClass | None = None
+    policies: PolicyClass | None = None
+    schedule: Literal["sweep", "recursive"] = "sweep"
+    epsilon: float = 0.02
+    core_size: int | None = None
+    num_samples: int | None = None
+    num_regression: int | None = None
+    num_test: int | None = None
+    clone_episodes: int | None = None
+    stationary: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.schedule not in ("sweep", "recursive"):
+            raise ValueError(f'schedule must be "sweep" or "recursive", not {self.schedule!r}.')
+        if not isinstance(self.epsilon, numbers.Real) or not 0 < self.epsilon < 1:
+            raise ValueError(
+                f"epsilon is a share of the range of returns, between 0 and 1, not {self.epsilon!r}."
+            )
+        for name in ("core_size", "num_samples", "num_regression", "num_test", "clone_episodes"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 1 << 30)
+        for name, protocol, methods in (
+            ("values", ValueClass, "features, fit, predict and width"),
+            ("policies", PolicyClass, "features, fit and scores"),
+        ):
+            given = getattr(self, name)
+            if given is not None and (isinstance(given, type) or not isinstance(given, protocol)):
+                raise ValueError(
+                    f"{name} must be an object with {methods}, such as rvfs.{name}.Linear(), not {given!r}."
+                )
+
+    def _settings(self, sim: Simulator) -> Settings:
+        stationary = (
+            getattr(sim.env.value, "stationary", False) if self.stationary is None else self.stationary
+        )
+        sizes = (self.core_size, self.num_samples, self.num_regression, self.num_test, self.clone_episodes)
+        return Settings(float(self.epsilon), *sizes, bool(stationary))
+
+    def _recipes(self, state: RVFSState, sim: Simulator) -> dict[str, Recipe]:
+        observation = [jax.ShapeDtypeStruct(shape, "float32") for shape in state.shapes]
+        rules = fitted_to(self.policies, observation)
+        return {
+            name: defaults.recipe(
+                name, family, rules, state.pilot, state.footprints[name], sim, self.core_size
+            )
+            for name, family in defaults.candidates(self.values, observation).items()
+        }
+
+    def init(self, ledger: Ledger, sim: Simulator) -> RVFSState:
+        observation = [jax.ShapeDtypeStruct(*leaf) for leaf in observation_spec(ledger.key, sim)]
+        families = defaults.candidates(self.values, observation)
+        footprints = {name: defaults.footprint(ledger.key, sim, family) for name, family in families.items()}
+        state = RVFSState(footprints, [list(leaf.shape) for leaf in observation])
+        state.values, recipe = next(iter(self._recipes(state, sim).items()))
+        bytes_ = state.footprints[state.values]
+        sites = max(min(16, recipe.max_sites), 0 if recipe.pointwise else 4 * (self.num_regression or 0))
+        smallest = Plan(state.values, False, False, False, sites, sites, 4, 4, self.clone_episodes or 16)
+        needed = memory_needed(smallest, recipe, sim, bytes_)
+        if self.schedule == "recursive":
+            needed = max(needed, recursion.memory_needed(self._settings(sim), sim, bytes_))
+        refuse_memory(needed, ledger, sim, bytes_)
+        return state
+
+    def step(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> tuple[RVFSState, Info]:
+        if state.pilot is None:
+            return state, self._run_pilot(state, ledger, sim)
+        if state.recursion is not None:
+            return state, self._recurser(state, ledger, sim).step(state.recursion)
+        assert state.search is not None
+        sweeper = Sweeper(ledger, sim, self._settings(sim), self._recipes(state, sim), state.footprints)
+        return state, sweeper.step(state.search)
+
+    def _recurser(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> recursion.Recurser:
+        assert state.pilot is not None
+        recipe, bytes_ = self._recipes(state, sim)[state.values], state.footprints[state.values]
+        return recursion.Recurser.of(ledger, sim, recipe, self._settings(sim), state.pilot, bytes_)
+
+    def _run_pilot(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Info:
+        dimension = state.footprints.get("Linear", state.footprints[state.values]).features // 4
+        state.pilot = pilot = run_pilot(ledger, sim, dimension)
+        if self.schedule == "recursive":
+            state.values = defaults.recursion_class(pilot) if self.values is None else state.values
+            bytes_ = state.footprints[state.values]
+            refuse_memory(
+                recursion.memory_needed(self._settings(sim), sim, bytes_, pilot), ledger, sim, bytes_
+            )
+            state.recursion = self._recurser(state, ledger, sim).init()
+        else:
+            state.search = Search(pilot, defaults.tracks(list(state.footprints), pilot, dimension))
+            state.values = state.search.tracks[0].name
+        choice = f" It chose {state.values}." if self.values is None else ""
+        state.notes.append(f"The pilot found that {pilot.describe()}.{choice}")
+        return Info("pilot")
+
+    def outcome(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Outcome:
+        if state.recursion is not None:
+            return (
+                self._recurser(state, ledger, sim).outcome(state.recursion)._replace(notes=tuple(state.notes))
+            )
+        if state.search is None or state.search.best is None:
+            return untrained(ledger, sim, state.values)._replace(notes=tuple(state.notes))
+        best, notes = state.search.best, state.notes + state.search.notes
+        recipe = self._recipes(state, sim)[best.plan.recipe]
+        tried = [track.name for track in state.search.tracks if track.plan is not None]
+        if len(tried) > 1:
+            notes.append(f"Of {', '.join(tried)}, the best return on fresh episodes came from {recipe.name}.")
+        draws = 1 if best.plan.deterministic else min(max(best.plan.most, 8), 256)
+        planner = Planner(
+            sim.for_users(), Bundle(recipe.values), to_device(best.values), self.num_samples or draws
+        )
+        policy = Policy.of(ledger.key, sim, recipe.policies, best.policy)
+        return Outcome(policy, planner, recipe.name, notes=tuple(notes), warnings=state.search.warnings)
+
+
+def refuse_memory(needed: int, ledger: Ledger, sim: Simulator, bytes_: Footprint) -> None:
+    if needed > ledger.memory:
+        raise ValueError(
+            f"This run needs at least {needed / 2**30:,.2f} GiB for {sim.horizon:,} layers and {sim.num_actions:,} "
+            f"actions, with {bytes_.state:,} bytes a state, but memory allows {ledger.memory / 2**30:,.2f} GiB. "
+            "Raise memory, or lower the horizon, the size of a state or the sample counts."
+        )
