@@ -1,0 +1,91 @@
+"""The `rvfs` command."""
+
+from __future__ import annotations
+
+import difflib
+import errno
+import importlib
+import importlib.metadata
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from rvfs_jax.cli.output import BAD_INPUT, FAILED, INTERRUPTED
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "train": "Learn a policy for an environment.",
+    "evaluate": "Score a stored run on fresh episodes.",
+    "report": "Plot stored runs, as one HTML page and as image files.",
+    "check": "Hold an environment to the protocol.",
+    "envs": "List the environments and their arguments.",
+    "theory": "Print the theorems' sample counts for a problem.",
+}
+_USAGE = "\n".join(
+    [
+        "usage: rvfs COMMAND ...\n",
+        *(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items()),
+        "\n`rvfs COMMAND --help` lists a command's options.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code. Without `argv` it is the process's own command."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        if argv is None:
+            _cache_compilations()
+        try:
+            return _dispatch(words)
+        except SystemExit as stop:  # tyro, after --help or a message of its own
+            return int(stop.code or 0)
+        except (ValueError, OSError) as error:
+            print(f"rvfs: error: {error}", file=sys.stderr)
+            return FAILED if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else BAD_INPUT
+        except KeyboardInterrupt:
+            print("rvfs: interrupted", file=sys.stderr)
+            return INTERRUPTED
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        print(_USAGE, file=sys.stderr)
+        return BAD_INPUT
+    if words[0] in ("-h", "--help", "--version"):
+        print(f"rvfs-jax {importlib.metadata.version('rvfs-jax')}" if words[0] == "--version" else _USAGE)
+        return 0
+    if words[0] not in _COMMANDS:
+        nearest = "".join(
+            f" Did you mean {name}?" for name in difflib.get_close_matches(words[0], _COMMANDS, 1)
+        )
+        raise ValueError(
+            f"There is no command {words[0]!r}.{nearest} The commands are {', '.join(_COMMANDS)}."
+        )
+    return int(importlib.import_module(f"{__name__}.{words[0]}").main(words[1:]))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"rvfs: warning: {message}", file=sys.stderr)
+
+
+def _cache_compilations() -> None:
+    """Turn on JAX's persistent cache, for small programs too. JAX's own variables come first."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    defaults = {
+        "jax_compilation_cache_dir": str(home / "rvfs-jax" / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_entry_size_bytes": -1,
+    }
+    for name, value in defaults.items():
+        if name.upper() not in os.environ:
+            jax.config.update(name, value)
+    # JAX compiles afresh when the cache is read-only, full or cut short by a kill, and says so each time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

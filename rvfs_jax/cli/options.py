@@ -1,0 +1,91 @@
+"""What several commands take: counts, `NAME=VALUE` words, an environment and a seed."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import jax
+import tyro
+from jax import Array
+
+import rvfs_envs
+from rvfs_jax.checks import check_count, check_shapes
+
+T = TypeVar("T")
+
+
+def _count(words: list[str]) -> int:
+    if words[0].isdecimal():
+        return int(words[0])
+    if not (number := float(words[0])).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(number)
+
+
+Count = Annotated[
+    int,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="N",
+        instance_from_str=_count,
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
+"""A whole number, which may be written as 1e6."""
+
+Assignments = Annotated[tyro.conf.UseAppendAction[list[list[str]]], tyro.conf.arg(metavar="NAME=VALUE ...")]
+"""One flag with several words, the flag several times, or both."""
+
+
+def parse(cls: type[T], command: str, argv: Sequence[str], default: Any = tyro.MISSING_NONPROP) -> T:
+    config = (tyro.conf.DisallowNone,)
+    return tyro.cli(cls, prog=f"rvfs {command}", args=list(argv), default=default, config=config)
+
+
+def assignments(flag: str, groups: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Each value is a Python literal, or `true`, `false` or `none`, or else the text itself."""
+    found = {}
+    for word in (word for group in groups for word in group):
+        name, equals, text = word.partition("=")
+        if not (name and equals):
+            raise ValueError(f"{flag} takes NAME=VALUE, not {word!r}. Put the environment's name before it.")
+        try:
+            value = ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+        except (ValueError, SyntaxError, TypeError):
+            value = text
+        found[name.replace("-", "_")] = value
+    return found
+
+
+def make_env(name: str, horizon: int | None, args: dict[str, Any]) -> Any:
+    args = dict(args)
+    if horizon is not None and args.get("horizon", horizon) != horizon:
+        raise ValueError(f"The horizon is given as both {horizon} and {args['horizon']}. Give it once.")
+    return rvfs_envs.make(name, args.pop("horizon", horizon), **args)
+
+
+def anchored(name: str) -> str:
+    """`name` in a form that holds from any working folder."""
+    path, _, member = name.rpartition(":")
+    return f"{Path(path).expanduser().resolve()}:{member}" if path.endswith(".py") else name
+
+
+def make_key(seed: int, kind: str | None) -> Array:
+    check_count("seed", seed, most=2**32 - 1, least=0)
+    return jax.random.key(seed, impl=kind)
+
+
+def fastest_key_kind(env: Any) -> str | None:
+    """Philox on a CPU, if the environment can draw from it; otherwise None, which is JAX's default."""
+    if jax.default_backend() != "cpu" or "JAX_DEFAULT_PRNG_IMPL" in os.environ:
+        return None
+    try:
+        check_shapes(make_key(0, "philox4x32"), env)
+    except ValueError:  # `jax.random.poisson`, for one, takes threefry keys only.
+        return None
+    return "philox4x32"

@@ -1,0 +1,209 @@
+"""`rvfs train`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import jax
+import tyro
+
+from rvfs_jax.algorithms.base import Status
+from rvfs_jax.checks import check_count
+from rvfs_jax.cli import algorithms, config, options, output
+from rvfs_jax.cli.options import Assignments, Count
+from rvfs_jax.run import training
+from rvfs_jax.run.devices import is_leader
+from rvfs_jax.run.files import to_json
+from rvfs_jax.run.final_score import optimal_return
+
+MAX_SEEDS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Learn a policy for an environment, and score it on fresh episodes."""
+
+    env: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="ENV")] = None
+    """A name from `rvfs envs`, such as lock, gymnax:DeepSea-bsuite or file.py:Name."""
+    horizon: Count | None = None
+    """The steps in an episode; by default the environment's own."""
+    env_arg: Assignments = dataclasses.field(default_factory=list)
+    """Arguments of the environment."""
+    seed: Count = 0
+    """The random seed; with --seeds, the first one."""
+    seeds: Count | None = None
+    """Train this many seeds together, and report their spread."""
+    max_steps: Count | None = None
+    """The most simulator steps for each seed; by default 5e7, or 1e7 for a simulator on the host."""
+    out: Path | None = None
+    """A new folder for the settings, metrics, checkpoints and policy."""
+    resume: bool = False
+    """Continue the run in --out, or start it if nothing was saved yet."""
+    json: bool = False
+    """Print the result as one JSON object."""
+    quiet: bool = False
+    """Show no progress."""
+    config: Path | None = None
+    """A TOML file of these settings. Flags override it."""
+    episodes: Count = training.EPISODES
+    """The fresh episodes of the final score."""
+    devices: Count | None = None
+    """How many devices share the draws; by default all."""
+    distributed: bool = False
+    """Join the other processes of a cluster job, such as one under SLURM."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, with --num-processes and --process-id, where no cluster supplies them."""
+    num_processes: Count | None = None
+    """How many processes the job has."""
+    process_id: Count | None = None
+    """This process's number, from 0."""
+    memory_gib: float = training.DEFAULT_MEMORY / 2**30
+    """What each seed's arrays should stay within."""
+    checkpoint_seconds: float = training.CHECKPOINT_SECONDS
+    """The least time between checkpoints."""
+    key_kind: Literal["threefry2x32", "philox4x32"] | None = None
+    """The random generator; by default philox4x32 on a CPU if the environment takes it."""
+    algorithm: Literal["rvfs", "exo", "simgolf"] = "rvfs"
+    """exo and simgolf take their decoders from the environment."""
+    values: Literal["linear", "nearest", "neural", "decoder"] | None = None
+    """The value class of rvfs; by default a pilot chooses."""
+    values_arg: Assignments = dataclasses.field(default_factory=list)
+    """Arguments of the value class."""
+    policies: Literal["linear", "nearest", "neural"] | None = None
+    """The policy class of rvfs; by default the one that goes with the values."""
+
+
+def _parse(argv: Sequence[str]) -> Any:
+    cls: Any = dataclasses.make_dataclass(
+        "Options",
+        algorithms.flags(),
+        bases=(Options,),
+        frozen=True,
+        namespace={"__doc__": Options.__doc__, "__module__": __name__},
+    )
+    chosen = options.parse(cls, "train", argv)
+    if chosen.config is not None:
+        from_file = config.read(chosen.config, cls)
+        words = {name: from_file.pop(name, []) + getattr(chosen, name) for name in ("env_arg", "values_arg")}
+        chosen = dataclasses.replace(options.parse(cls, "train", argv, cls(**from_file)), **words)
+    if chosen.env is None:
+        raise ValueError("Name an environment, as in `rvfs train lock`. `rvfs envs` lists them.")
+    check_count("--episodes", chosen.episodes, least=2)
+    check_count("--seeds", 1 if chosen.seeds is None else chosen.seeds, MAX_SEEDS)
+    if not 0 < chosen.memory_gib < math.inf:
+        raise ValueError(f"--memory-gib must be a number above 0, not {chosen.memory_gib}.")
+    return chosen
+
+
+def _join_cluster(chosen: Options) -> None:
+    place = (chosen.coordinator, chosen.num_processes, chosen.process_id)
+    if chosen.distributed or place != (None, None, None):
+        try:
+            jax.distributed.initialize(*place)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"The processes could not be joined ({str(error).strip().splitlines()[0]}). Run it "
+                "under a scheduler that JAX knows, or give --coordinator, --num-processes and --process-id."
+            ) from None
+
+
+def main(argv: Sequence[str]) -> int:
+    chosen = _parse(argv)
+    env_args = options.assignments("--env-arg", chosen.env_arg)
+    values_args = options.assignments("--values-arg", chosen.values_arg)
+    seeds = range(chosen.seed, chosen.seed + (chosen.seeds or 1))
+    _join_cluster(chosen)
+    with output.only_results_on_stdout(), contextlib.ExitStack() as stack:
+        env = options.make_env(chosen.env, chosen.horizon, env_args)
+        algorithm = algorithms.build(chosen, env, values_args)
+        kind = chosen.key_kind or options.fastest_key_kind(env)
+        keys = [options.make_key(seed, kind) for seed in seeds]
+        command = {
+            "env": options.anchored(chosen.env),
+            "env_args": {name: repr(value) for name, value in env_args.items() if name != "horizon"},
+        }
+        shown = is_leader() and not chosen.quiet
+        started = time.perf_counter()
+        results = training.run_all(
+            keys,
+            env,
+            algorithm,
+            paths=training.seed_paths(chosen.out, seeds, chosen.resume) if chosen.seeds else [chosen.out],
+            max_steps=chosen.max_steps,
+            resume=chosen.resume,
+            progress=shown and stack.enter_context(output.display([f"seed {seed}" for seed in seeds])),
+            callback=None,
+            devices=chosen.devices,
+            memory=math.ceil(chosen.memory_gib * 2**30),
+            checkpoint_seconds=chosen.checkpoint_seconds,
+            episodes=chosen.episodes,
+            commands=[
+                {**command, "seed": seed, "horizon": env_args.get("horizon", chosen.horizon)}
+                for seed in seeds
+            ],
+        )
+        seconds = time.perf_counter() - started
+        shared = {
+            "env": chosen.env,
+            "horizon": int(env.horizon),
+            "algorithm": chosen.algorithm,
+            "optimal_return": optimal_return(env),
+            "key_kind": str(jax.random.key_impl(keys[0])),
+        }
+    runs = [
+        {**result.summary(), **shared, "seed": seed, "run_dir": result.run_dir}
+        for seed, result in zip(seeds, results, strict=True)
+    ]
+    summary = {**_together(runs, seconds), **shared, "run_dir": chosen.out} if chosen.seeds else runs[0]
+    if is_leader():
+        print(to_json(summary)) if chosen.json else _print(summary)
+    if chosen.out is not None and any(result.run_dir is None for result in results):
+        print(f"rvfs: error: {chosen.out} lacks part of this run; see the warning above.", file=sys.stderr)
+        return output.FAILED
+    return output.INTERRUPTED if any(result.status == Status.INTERRUPTED for result in results) else 0
+
+
+def _together(runs: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
+    """Several seeds as one result, which is `converged` only if they all are."""
+    worst = min(
+        runs, key=lambda run: (run["status"] != Status.INTERRUPTED, run["status"] == Status.CONVERGED)
+    )
+    return {
+        "status": worst["status"],
+        "message": worst["message"],
+        **output.spread(runs),
+        "simulator_steps": sum(run["simulator_steps"] for run in runs),
+        "seconds": seconds,
+        "compile_seconds": sum(run["compile_seconds"] for run in runs),
+        "devices": worst["devices"],
+        "runs": runs,
+    }
+
+
+def _print(summary: dict[str, Any]) -> None:
+    rows = [
+        (
+            f"seed {run['seed']}",
+            f"{run['return_mean']:.6g} +/- {run['return_stderr']:.2g}, "
+            f"{run['simulator_steps']:,} steps, {run['status']}",
+        )
+        for run in summary.get("runs", ())
+    ]
+    rows += [("status", ": ".join(filter(None, (summary["status"], summary["message"]))))]
+    rows += [("return", output.returns_text(summary))]
+    if summary.get("planner_episodes"):
+        planner = {name: summary[f"planner_{name}"] for name in ("return_mean", "return_stderr", "episodes")}
+        rows += [("planner", output.returns_text(planner))]
+    rows += [("simulator steps", f"{summary['simulator_steps']:,}")]
+    rows += [("seconds", f"{summary['seconds']:.1f}, with {summary['compile_seconds']:.1f} of compiling")]
+    rows += [("devices", str(summary["devices"]))] if summary["devices"] > 1 else []
+    rows += [("note", note) for note in summary.get("notes", ())]
+    rows += [("run folder", str(summary["run_dir"]))] if summary["run_dir"] else []
+    output.print_rows(rows)

@@ -1,0 +1,1 @@
+"""Stored runs as plots and as a page. Importing its modules imports matplotlib."""

@@ -1,0 +1,223 @@
+"""The plots of a report. Each takes runs in named groups, and gives None if they hold nothing for it."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from rvfs_jax.run.folder import StoredRun
+
+Groups = Mapping[str, Sequence[StoredRun]]
+
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C6D31", "#17BECF")
+_STYLE: Any = {
+    "text.parse_math": False,  # A folder's name is text, dollar signs and all.
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.titlesize": "medium",
+    "grid.color": "0.92",
+    "legend.frameon": False,
+}
+
+
+class Plot(NamedTuple):
+    name: str  # of its file
+    title: str
+    caption: str
+    png: bytes
+
+
+def _coloured(groups: Groups) -> Iterator[tuple[str, Sequence[StoredRun], str]]:
+    for index, (name, runs) in enumerate(groups.items()):
+        yield _short(name), runs, _COLOURS[index % len(_COLOURS)]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 32 else f"...{name[-29:]}"
+
+
+def _legend(figure: Figure, entries: Mapping[str, Any]) -> None:
+    """Explicit entries, since matplotlib would drop a label that begins with an underscore."""
+    figure.legend(
+        list(entries.values()), list(entries), loc="outside lower center", ncols=min(len(entries), 4)
+    )
+
+
+def _optima(groups: Groups) -> set[float]:
+    return {run.record["optimal_return"] for runs in groups.values() for run in runs} - {None}
+
+
+def _curve(run: StoredRun) -> np.ndarray:
+    """`[n, 3]` steps, return and standard error: each round's, then the final policy's."""
+    rows = [row for row in (*run.rounds, run.result or {}) if row.get("return_mean") is not None]
+    points = [(row["simulator_steps"], row["return_mean"], row.get("return_stderr") or 0) for row in rows]
+    return np.array(points, float).reshape(-1, 3)
+
+
+def returns(groups: Groups) -> Figure | None:
+    figure = Figure((8, 4.2), layout="constrained")
+    axes, entries = figure.subplots(), {}
+    for name, runs, colour in _coloured(groups):
+        curves = [curve for curve in map(_curve, runs) if len(curve)]
+        several = len(curves) > 1
+        for steps, means, errors in (curve.T for curve in curves):
+            style: Any = {
+                "color": colour,
+                "alpha": 0.35 if several else 1,
+                "linewidth": 1 if several else 1.8,
+            }
+            (entries[name],) = axes.plot(steps, means, ".-", drawstyle="steps-post", **style)
+            axes.errorbar(steps, means, errors, linestyle="none", **style)
+        if several:
+            # From where every seed has a score; a seed that has ended keeps its last one.
+            grid = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+            grid = grid[grid >= max(curve[0, 0] for curve in curves)]
+            held = [curve[np.searchsorted(curve[:, 0], grid, "right") - 1, 1] for curve in curves]
+            del entries[name]
+            (entries[f"{name}, mean of {len(curves)} seeds"],) = axes.plot(
+                grid,
+                np.mean(held, 0),
+                "o-",
+                drawstyle="steps-post",
+                color=colour,
+                linewidth=2.2,
+                markevery=[-1],
+            )
+    if not entries:
+        return None
+    for optimum in _optima(groups):
+        entries["optimum"] = axes.axhline(optimum, color="0.4", linestyle="--", linewidth=1, zorder=1)
+    low, high = axes.dataLim.intervalx
+    if low > 0 and high > 100 * low:
+        axes.set_xscale("log")
+    else:
+        axes.set_xlim(0, 1.04 * max(high, 1))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set(xlabel="simulator steps", ylabel="return on fresh episodes")
+    axes.grid()
+    _legend(figure, entries)
+    return figure
+
+
+def layers(groups: Groups) -> Figure | None:
+    figure, entries = Figure((8, 3.6), layout="constrained"), {}
+    titles = {"core_pairs": "core pairs", "widths": "widest test / threshold"}
+    rounds = [row for runs in groups.values() for run in runs for row in run.rounds]
+    metrics = [metric for metric in titles if any(row.get(metric) for row in rounds)]
+    if not metrics:
+        return None
+    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+        for name, runs, colour in _coloured(groups):
+            for run in runs:
+                for row in [row for row in run.rounds if row.get(metric)][-1:]:
+                    values = np.array(row[metric], float)
+                    (entries[name],) = axes.plot(
+                        values,
+                        ".-" if len(values) <= 50 else "-",
+                        color=colour,
+                        alpha=max(1 / len(runs), 0.5),
+                    )
+        if metric == "widths":
+            entries["threshold"] = axes.axhline(1, color="0.4", linestyle="--", linewidth=1)
+            if axes.dataLim.y1 > 20:
+                axes.set_yscale("symlog", linthresh=1)
+                axes.yaxis.set_major_formatter("{x:g}")
+        else:
+            axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="layer", ylabel=titles[metric], ylim=(0, 1.1 * max(axes.dataLim.y1, 1)))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid()
+    _legend(figure, entries)
+    return figure
+
+
+def _finished(groups: Groups) -> dict[str, list[dict[str, Any]]]:
+    results = {name: [run.result for run in runs if run.result] for name, runs in groups.items()}
+    return {name: found for name, found in results.items() if found}
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [_short(name) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.grid(axis="x")
+
+
+def phases(groups: Groups) -> Figure | None:
+    if not (finished := _finished(groups)):
+        return None
+    figure = Figure((8, 1.9 + 0.45 * len(finished)), layout="constrained")
+    shares: dict[str, Callable[[dict[str, Any]], dict[str, float]]] = {
+        "simulator steps": lambda result: result["steps_by_phase"],
+        "seconds": lambda result: {**result["seconds_by_phase"], "compiling": result["compile_seconds"]},
+    }
+    colours, entries = {"compiling": "0.8", "setup": "0.6", "checkpoint": "0.35"}, {}
+    both = figure.subplots(1, 2, sharey=True)
+    for axes, (label, share) in zip(both, shares.items(), strict=True):
+        spent = [[share(result) for result in results] for results in finished.values()]
+        left = np.zeros(len(spent))
+        names = dict.fromkeys(phase for group in spent for run in group for phase in run)
+        for phase in sorted(names, key=lambda phase: phase in ("compiling", "setup", "checkpoint")):
+            colour = colours.setdefault(phase, _COLOURS[(len(colours) - 3) % len(_COLOURS)])
+            means = np.array([np.mean([run.get(phase, 0) for run in group]) for group in spent])
+            entries[phase] = axes.barh(range(len(spent)), means, 0.6, left, color=colour)
+            left = left + means
+        axes.set(xlabel=label, xlim=(0, 1.04 * left.max() or 1))
+        _name_rows(axes, list(finished))
+    both[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    _legend(figure, entries)
+    return figure
+
+
+def planner(groups: Groups) -> Figure | None:
+    if not (finished := _finished(groups)):
+        return None
+    figure = Figure((8, 1.6 + 0.6 * len(finished)), layout="constrained")
+    axes, entries = figure.subplots(), {}
+    kinds = (("executable policy", "", -0.15, "o"), ("planner (uses the simulator)", "planner_", 0.15, "s"))
+    for (label, prefix, shift, marker), colour in zip(kinds, _COLOURS, strict=False):
+        for row, results in enumerate(finished.values()):
+            scored = [result for result in results if result.get(f"{prefix}return_mean") is not None]
+            if scored:
+                means = [result[f"{prefix}return_mean"] for result in scored]
+                errors = [result[f"{prefix}return_stderr"] or 0 for result in scored]
+                heights = row + shift + np.linspace(-0.12, 0.12, len(scored) + 2)[1:-1]
+                entries[label] = axes.errorbar(means, heights, None, errors, marker, color=colour, alpha=0.8)
+    for optimum in _optima(groups):
+        entries["optimum"] = axes.axvline(optimum, color="0.4", linestyle="--", linewidth=1, zorder=1)
+    axes.set_xlabel("return on fresh episodes")
+    _name_rows(axes, list(finished))
+    _legend(figure, entries)
+    return figure
+
+
+_PLOTS = (
+    (
+        returns,
+        "Return against simulator steps",
+        "Each policy scored in training, then the one returned. Bars are one standard error.",
+    ),
+    (layers, "Core pairs and widths by layer", "At each run's last round. A width above 1 fails the test."),
+    (phases, "Where the steps and the time went", "By phase, as the mean over seeds."),
+    (planner, "Planner against clone", "One point for each seed. A planner too costly to score is left out."),
+)
+
+
+def draw(groups: Groups) -> list[Plot]:
+    """Every plot that these runs have data for."""
+    plots = []
+    with matplotlib.rc_context(_STYLE):
+        for make, title, caption in _PLOTS:
+            if (figure := make(groups)) is not None:
+                figure.suptitle(title)
+                figure.savefig(png := io.BytesIO(), format="png", dpi=150, metadata={"Software": None})
+                plots.append(Plot(make.__name__, title, caption, png.getvalue()))
+    return plots

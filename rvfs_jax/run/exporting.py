@@ -1,0 +1,72 @@
+"""A policy as a program that needs JAX alone."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rvfs_jax.policies.base import Policy
+from rvfs_jax.policies.mixture import Mixture
+from rvfs_jax.protocol import Observation
+from rvfs_jax.run.storage import check_trained, write_to
+
+
+def export(
+    path: str | os.PathLike[str],
+    policy: Policy | Mixture,
+    observation: Observation,
+    *,
+    platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+) -> None:
+    """Write `policy`, its parameters and any code of the caller's included, through `jax.export`.
+
+    Where this package is not installed, `jax.export.deserialize(bytearray(data)).call(obs, layer, legal)`
+    gives the action. `layer` is an int32, and `legal` is `[A]` booleans. A mixture takes one more
+    argument, a uint32 that picks the member: draw it at random and keep it for a whole episode.
+
+    Args:
+        path: the file to write.
+        policy: a trained policy or a mixture.
+        observation: one example, read for its structure. Dicts, lists and tuples are passed to the
+            program as they are; an observation of any other class is passed as the list of its leaves.
+        platforms: what the program must run on.
+    """
+    check_trained(policy, "export")
+    if importlib.util.find_spec("flatbuffers") is None:
+        raise ValueError("export needs flatbuffers. Install it with: pip install 'rvfs-jax[export]'")
+    spec = (policy.members if isinstance(policy, Mixture) else policy).spec
+    leaves, structure = jax.tree.flatten(observation)
+    if (shapes := [np.shape(leaf) for leaf in leaves]) != [shape for shape, _ in spec]:
+        raise ValueError(
+            f"This policy takes an observation with leaves of shape {[shape for shape, _ in spec]}, not "
+            f"{shapes}. Pass one result of env.observe."
+        )
+    typed = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in spec]
+    arguments = [
+        structure.unflatten(typed) if _is_plain(structure) else typed,
+        jax.ShapeDtypeStruct((), jnp.int32),
+        jax.ShapeDtypeStruct((policy.num_actions,), bool),
+        *([jax.ShapeDtypeStruct((), jnp.uint32)] if isinstance(policy, Mixture) else []),
+    ]
+
+    def act(obs: Observation, layer: jax.Array, legal: jax.Array, *seed: jax.Array) -> jax.Array:
+        member = policy.for_episode(jax.random.key(seed[0])) if isinstance(policy, Mixture) else policy
+        return member(structure.unflatten(jax.tree.leaves(obs)), layer, legal)
+
+    write_to(path, bytes(jax.export.export(jax.jit(act), platforms=platforms)(*arguments).serialize()))
+
+
+def _is_plain(structure: Any) -> bool:
+    """Whether a tree can be rebuilt without any class of the caller's."""
+    node = structure.node_data()
+    if node is not None and node[0] is dict and not all(isinstance(name, str) for name in node[1]):
+        return False
+    return node is None or (
+        node[0] in (dict, list, tuple, type(None)) and all(map(_is_plain, structure.children()))
+    )

@@ -1,0 +1,50 @@
+"""The scores that follow training: the policy's, and the planner's beside it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+from jax import Array
+
+from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.policies.planner import Planner
+from rvfs_jax.run.evaluation import evaluate
+
+_PLANNER_STEPS, _PLANNER_HOST_STEPS = 1_000_000, 100_000
+_PLANNER_EPISODES = range(8, 257)
+
+
+def for_evaluation(env: Any) -> Any:
+    """The environment to score on: its held-out form, if it has one."""
+    return env.for_evaluation() if hasattr(env, "for_evaluation") else env
+
+
+def optimal_return(env: Any) -> float | None:
+    optimum = getattr(env, "optimal_return", None)
+    return None if optimum is None else float(optimum)
+
+
+def score_policy(key: Array, env: Any, policy: Any, episodes: int) -> Score:
+    """`key` is the run's. Its ledger folds in numbers from 1 up, so 0 gives episodes that it never saw."""
+    return evaluate(jax.random.fold_in(key, 0), for_evaluation(env), policy, episodes)
+
+
+def score_planner(key: Array, env: Any, planner: Planner) -> Score | None:
+    """A few episodes of the planner, or None if even those would cost too many steps."""
+    budget = _PLANNER_HOST_STEPS if getattr(env, "host", False) else _PLANNER_STEPS
+    episodes = min(budget // (planner.sim.horizon * (1 + planner.steps_per_call)), _PLANNER_EPISODES[-1])
+    return score_policy(key, env, planner, episodes) if episodes in _PLANNER_EPISODES else None
+
+
+def shortfall(clone: Score, planner: Score) -> str | None:
+    """A warning, if the clone is under the planner by a tenth of their size and by three standard errors."""
+    noise, size = math.hypot(clone.stderr, planner.stderr), max(abs(clone.mean), abs(planner.mean))
+    if not planner.mean - clone.mean > max(3 * noise, 0.1 * size):
+        return None
+    return (
+        f"The executable policy returns {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
+        "The observation may hide state that resets reveal (add it to observe), the policy class may "
+        "not fit (try another as policies), or cloning may need more steps (raise max_steps)."
+    )

@@ -1,0 +1,192 @@
+"""A run folder: its files, its lock, and the rules for using one again."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from rvfs_jax.run import checkpoints, codec, identity
+from rvfs_jax.run.files import PARTIAL, check_version, to_json, write_whole
+
+VERSION = 1
+"""Of all the folder's files but the policies, which carry their own."""
+
+RECORD, METRICS, RESULT, LOCK = "run.json", "metrics.jsonl", "result.json", ".lock"
+POLICY, BEST_POLICY, CHECKPOINTS = "policy.safetensors", "best_policy.safetensors", "checkpoints"
+
+
+class StoredRun(NamedTuple):
+    """A run folder's text files."""
+
+    path: Path
+    record: dict[str, Any]
+    rounds: list[dict[str, Any]]
+    result: dict[str, Any] | None  # None while the run is live, and after a kill
+
+
+def _read_json(path: Path, needed: Sequence[str]) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    check_version(path, data.get("version") if isinstance(data, dict) else None, VERSION)
+    if missing := [name for name in needed if name not in data]:
+        raise ValueError(f"{path} is damaged: it has no {missing[0]}. Restore it from a copy.")
+    return data
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    return _read_json(path / RECORD, ("settings", "versions", "budgets", "command", "optimal_return"))
+
+
+def _read_result(path: Path) -> dict[str, Any] | None:
+    needed = ("status", "return_mean", "simulator_steps", "steps_by_phase", "seconds_by_phase")
+    return _read_json(path / RESULT, needed) if (path / RESULT).exists() else None
+
+
+def seed_folder(parent: Path, seed: int) -> Path:
+    return parent / f"seed-{seed}"
+
+
+def _seed_folders(parent: Path) -> list[Path]:
+    found = [path for path in parent.glob("seed-*") if re.fullmatch(r"seed-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("seed-")))
+
+
+def read_runs(path: Path) -> list[StoredRun]:
+    """The run in `path`, or the runs of its seeds."""
+    folders = [folder for folder in (path, *_seed_folders(path)) if (folder / RECORD).is_file()]
+    if not folders:
+        raise ValueError(f"{path} is not a run folder: it has no {RECORD}. Give the --out of `rvfs train`.")
+    runs = []
+    for folder in folders:
+        record, metrics = _read_record(folder), folder / METRICS
+        # What follows the last newline is a line that a kill cut short.
+        lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
+        try:
+            rounds = [json.loads(line) for line in lines if line.strip()]
+        except ValueError:
+            raise ValueError(f"{metrics} is damaged. Resuming the run writes it again.") from None
+        runs.append(StoredRun(folder, record, rounds, _read_result(folder)))
+    return runs
+
+
+def _check_unused(path: Path, ours: Sequence[Path] = ()) -> None:
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} already exists and is not a folder. Choose a new folder.")
+    if any(p.name != LOCK and p.suffix != PARTIAL and p not in ours for p in path.glob("*")):
+        is_run = (path / RECORD).exists() or _seed_folders(path)
+        raise ValueError(
+            f"{path} already exists and holds a run. Continue it with resume=True (--resume) and the same "
+            "settings and number of seeds, or choose a new folder."
+            if is_run
+            else f"{path} already exists and holds other files. Choose a new or empty folder."
+        )
+
+
+def check_parent(path: Path, resume: bool) -> None:
+    """Raise unless `path` may take a sub-folder for each seed."""
+    if not (resume and _seed_folders(path)):
+        _check_unused(path)
+
+
+class RunFolder:
+    """The writer of one run folder. Only the leading process of a run makes one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: IO[bytes] | None = None
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def _acquire(self) -> None:
+        import fcntl  # POSIX only, and the rest of the package is not.
+
+        self._lock = (self.path / LOCK).open("ab")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It ends with the process, killed or not.
+        except BlockingIOError:
+            raise ValueError(
+                f"{self.path} is in use by a run that is still going. Wait for it, or choose a new folder."
+            ) from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+
+    def open(self, record: dict[str, Any], resume: bool, host: bool) -> tuple[dict[str, Any], Any]:
+        """Start the folder, or check it against `record`.
+
+        Returns the record now in force, and the newest checkpoint's buffer or None.
+        """
+        if not (self.path / RECORD).exists():
+            _check_unused(self.path)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._acquire()
+            if not (resume and (self.path / RECORD).exists()):
+                _check_unused(self.path)
+                self._write(RECORD, record)
+                return record, None
+        except OSError as error:
+            raise ValueError(f"{self.path} cannot be written ({error.strerror}). Choose another.") from None
+        stored = _read_record(self.path)
+        changes = identity.differences(stored, json.loads(to_json(record)), host)
+        old, new = stored["budgets"][-1]["max_steps"], record["budgets"][-1]["max_steps"]
+        buffer, mark = self._newest(len(stored["budgets"]))
+        if new != old and (new is None or new <= (mark["simulator_steps"] if old is None else old)):
+            changes.append(f"max_steps was {old} and is now {new}, though it may only be raised")
+        if changes:
+            more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
+            raise ValueError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes[:6])}{more}. Resume with "
+                f"the settings in its {RECORD}, or choose a new folder."
+            )
+        if new != old and not mark["converged"]:
+            stored["budgets"].append({"from_step": mark["whole_steps"], "max_steps": new})
+            self._write(RECORD, stored)
+            buffer, mark = self._newest(len(stored["budgets"]))
+        for leftover in self.path.glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        if not mark["ended"]:
+            (self.path / RESULT).unlink(missing_ok=True)
+        return stored, buffer
+
+    def _newest(self, budgets: int) -> tuple[np.ndarray | None, dict[str, Any]]:
+        """The checkpoint to go on from, and its mark. An ending under a budget since raised is dropped."""
+        for path in reversed(checkpoints.stored(self.path / CHECKPOINTS)):
+            buffer = checkpoints.read(path)
+            mark, state = codec.unpack(buffer)
+            if not mark["ended"] or mark["budgets"] == budgets:
+                return state, mark
+            checkpoints.discard(path)
+        return None, {"ended": False, "converged": False, "whole_steps": 0, "simulator_steps": 0}
+
+    def _write(self, name: str, data: dict[str, Any]) -> None:
+        write_whole(self.path / name, f"{to_json({'version': VERSION, **data}, indent=2)}\n".encode())
+
+    def write_checkpoint(self, mark: dict[str, Any], state: Any) -> None:
+        """`mark` holds what `open` must know of a checkpoint without building its state."""
+        checkpoints.write(self.path / CHECKPOINTS, codec.pack((mark, codec.pack(state))))
+
+    def write_metrics(self, rounds: Sequence[dict[str, Any]]) -> None:
+        """Make the file hold exactly these rounds, which drops any that a resumed run will do again."""
+        write_whole(self.path / METRICS, "".join(f"{to_json(row)}\n" for row in rounds).encode())
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with (self.path / METRICS).open("ab", buffering=0) as file:
+            size, line = file.tell(), f"{to_json(row)}\n".encode()
+            with contextlib.suppress(OSError):  # The next checkpoint reports a full disk.
+                if file.write(line) == len(line):
+                    return
+            os.ftruncate(file.fileno(), size)
+
+    def write_result(self, summary: dict[str, Any]) -> None:
+        self._write(RESULT, summary)

@@ -1,0 +1,301 @@
+"""The host loop of one run: budget, progress, checkpoints and the result."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, OutOfStepsError, Status
+from rvfs_jax.checks import check_start
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import storable
+from rvfs_jax.run import codec, devices, final_score, identity, storage
+from rvfs_jax.run.folder import BEST_POLICY, POLICY, RESULT, RunFolder
+from rvfs_jax.run.progress import Progress
+from rvfs_jax.run.result import Result
+from rvfs_jax.run.timing import CompileClock
+
+DEFAULT_MAX_STEPS = 50_000_000
+DEFAULT_MAX_HOST_STEPS = 10_000_000
+_WORK_PER_CHECKPOINT = 20
+"""A large state is saved less often, so that saving takes at most one part in this many of the time."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What the runs of one call share."""
+
+    env: Any
+    algorithm: Algorithm
+    max_steps: int | None
+    memory: int
+    devices: Sequence[Any]
+    resume: bool
+    checkpoint_seconds: float
+    episodes: int | None  # of the score after training; None for no score
+    progress: Callable[[Progress], Any] | None
+    callback: Callable[[int, dict[str, Any]], Any] | None
+    stop: threading.Event
+
+
+@storable
+@dataclasses.dataclass
+class RunState:
+    """All that a checkpoint holds."""
+
+    ledger: Ledger
+    state: Any  # the algorithm's
+    whole_steps: int = 0  # calls of `step` after which the run could go on
+    rounds: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+    seconds_by_phase: dict[str, float] = dataclasses.field(default_factory=dict)
+    status: Status | None = None  # set once the run has ended, which an interrupted one has not
+    message: str = ""
+
+
+class Run:
+    """One key's run of a job.
+
+    `budgets` lists each `max_steps` that the run has had, with the algorithm step from which it held.
+    A step that meets the budget may leave its state half done. So when a finished run is given more,
+    it is replayed under the old budget from the checkpoint before its end, up to its last whole step.
+    """
+
+    now: RunState
+
+    def __init__(
+        self, job: Job, index: int, key: Array, path: Path | None, command: dict[str, Any] | None
+    ) -> None:
+        self.job, self.index, self.key, self.path, self.command = job, index, key, path, command
+        self.host = bool(getattr(job.env, "host", False))
+        self.folder = RunFolder(path) if path is not None and devices.is_leader() else None
+        self.budgets: list[dict[str, Any]] = [{"from_step": 0, "max_steps": job.max_steps}]
+        self.clock = CompileClock()
+        self.warnings: list[str] = []
+        self.unwritten: set[str] = set()  # what the folder lacks because a write failed
+
+    def __call__(self) -> Result:
+        with contextlib.ExitStack() as stack:
+            if len(self.job.devices) == 1:
+                stack.enter_context(jax.default_device(self.job.devices[0]))
+            if self.folder is not None:
+                stack.callback(self.folder.close)
+            stack.enter_context(self.clock)
+            self._lap = time.perf_counter(), 0.0
+            self._start()
+            self._loop()
+            return self._finish()
+
+    def _charge(self, phase: str) -> None:
+        """Book the time since the last call to `phase`, but for what went on compiling."""
+        lap = time.perf_counter(), self.clock.seconds
+        elapsed, compiling = lap[0] - self._lap[0], lap[1] - self._lap[1]
+        self._lap, by_phase = lap, self.now.seconds_by_phase
+        self.now.seconds += elapsed
+        self.now.compile_seconds += compiling
+        by_phase[phase] = by_phase.get(phase, 0.0) + max(elapsed - compiling, 0.0)
+
+    def _budget(self, step: int) -> tuple[int, bool]:
+        """The ledger's `max_steps` and `patient` at this step."""
+        chosen = [budget["max_steps"] for budget in self.budgets if budget["from_step"] <= step][-1]
+        return chosen or (DEFAULT_MAX_HOST_STEPS if self.host else DEFAULT_MAX_STEPS), chosen is not None
+
+    def _fresh(self) -> RunState:
+        max_steps, patient = self._budget(0)
+        ledger = Ledger(jnp.asarray(self.key), max_steps, self.job.memory, patient)
+        return RunState(ledger, self.job.algorithm.init(ledger, self.sim))
+
+    def _start(self) -> None:
+        self.sim = Simulator.of(self.job.env).for_training(self.key, devices.mesh_of(self.job.devices))
+        self.now = self._fresh()  # Its checks come first, so that bad settings leave no folder.
+        check_start(self.key, self.sim)
+        if self.path is not None:
+            self._open()
+        self._charge("setup")
+
+    def _open(self) -> None:
+        job = self.job
+        record = {
+            "command": self.command,
+            "budgets": self.budgets,
+            "settings": identity.settings(
+                self.key, job.env, job.algorithm, devices=self.sim.num_devices, memory=job.memory
+            ),
+            "versions": identity.versions(),
+            "platform": jax.default_backend(),
+            "optimal_return": final_score.optimal_return(job.env),
+        }
+
+        def open_folder() -> Any:
+            assert self.folder is not None
+            return codec.pack(self.folder.open(record, job.resume, self.host))
+
+        stored, buffer = codec.unpack(devices.from_leader(open_folder))
+        changed = [name for name in ("versions", "platform") if stored.get(name) != record[name]]
+        if changed:
+            self._warn(
+                f"{self.path} was started under other {' and another '.join(changed)}, so the resumed run "
+                "may differ from an unbroken one."
+            )
+        budget, self.budgets = self._budget(0), stored["budgets"]
+        if buffer is not None:
+            try:
+                self.now = codec.unpack(buffer)
+            except codec.UnstorableError as error:
+                raise ValueError(
+                    f"The checkpoint in {self.path} cannot be resumed: {error}. Use rvfs-jax "
+                    f"{stored['versions']['rvfs-jax']}, which wrote it, or choose a new folder."
+                ) from None
+        elif budget != self._budget(0):
+            self.now = self._fresh()
+        if self.folder is not None:
+            with self._writing("metrics"):
+                self.folder.write_metrics(self.now.rounds)
+
+    def _loop(self) -> None:
+        job, now = self.job, self.now
+        if now.status is not None:
+            return
+        due, info = time.monotonic() + job.checkpoint_seconds, Info("setup")
+        while now.status is None and not devices.any_process(job.stop.is_set()):
+            # Arrays are replicated, so the leader saves alone, and no process need know when.
+            if self.folder is not None and time.monotonic() >= due:
+                cost = self._checkpoint()
+                due = time.monotonic() + job.checkpoint_seconds
+                due += _WORK_PER_CHECKPOINT * cost if job.checkpoint_seconds else 0
+            info = self._step(info)
+        if self.folder is not None:
+            self._checkpoint()
+
+    def _step(self, last: Info) -> Info:
+        job, now, ledger = self.job, self.now, self.now.ledger
+        ledger.max_steps, ledger.patient = self._budget(now.whole_steps)
+        try:
+            now.state, info = job.algorithm.step(now.state, ledger, self.sim)
+        except OutOfStepsError:
+            remedy = "Raise max_steps (--max-steps)" + (" and resume." if self.path else ".")
+            message = f"The budget of {ledger.max_steps:,} simulator steps ran out. {remedy}"
+            info = last._replace(round=None, status=Status.STEP_BUDGET, message=message)
+        self._charge(info.phase)
+        now.status, now.message = info.status, info.message
+        now.whole_steps += info.status is None
+        if info.round is not None:
+            now.rounds.append({"simulator_steps": ledger.steps, **info.round})
+            if self.folder is not None:
+                with self._writing("metrics"):
+                    self.folder.append_metrics(now.rounds[-1])
+            if job.callback is not None:
+                job.callback(self.index, dict(now.rounds[-1]))
+        if job.progress is not None:
+            place = (info.phase, int(info.layer), int(info.core_pairs))
+            counts = (ledger.steps, ledger.max_steps, now.seconds)
+            latest = now.rounds[-1] if now.rounds else None
+            job.progress(Progress(self.index, *place, *counts, latest, info.status is not None))
+        return info
+
+    def _checkpoint(self) -> float:
+        """Save the run as it stands. Returns the seconds that this took."""
+        assert self.folder is not None
+        started, now = time.monotonic(), self.now
+        mark = {
+            "ended": now.status is not None,
+            "converged": now.status == Status.CONVERGED,
+            "whole_steps": now.whole_steps,
+            "simulator_steps": now.ledger.steps,
+            "budgets": len(self.budgets),
+        }
+        with self._writing("checkpoint"):
+            self.folder.write_checkpoint(mark, now)
+        self._charge("checkpoint")
+        return time.monotonic() - started
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """A failed write is a warning: the run is still whole in memory, and the disk may yet be freed."""
+        try:
+            yield
+        except (OSError, codec.UnstorableError) as error:
+            if what not in self.unwritten:
+                remedy = " Free some disk space, then resume." if isinstance(error, OSError) else ""
+                self._warn(
+                    f"The {what} could not be written to {self.path} ({error}). The last checkpoint, if "
+                    f"there is one, is still whole.{remedy}"
+                )
+            self.unwritten.add(what)
+        else:
+            self.unwritten.discard(what)
+
+    def _warn(self, message: str) -> None:
+        self.warnings.append(message)
+        warnings.warn(message, stacklevel=2)
+
+    def _finish(self) -> Result:
+        job, now, folder = self.job, self.now, self.folder
+        outcome = job.algorithm.outcome(now.state, now.ledger, self.sim)
+        policy, best, planner = outcome.policy, outcome.best_policy, outcome.planner
+        if self.sim.mesh is not None:
+            policy, best, planner = devices.to_one_device((policy, best, planner))
+        self._charge("setup")
+        status, message = now.status, now.message
+        if status is None:
+            remedy = (
+                "Resume it with resume=True (--resume)" if self.path else "A run_dir (--out) allows a resume"
+            )
+            status, message = Status.INTERRUPTED, f"The run was interrupted. {remedy}."
+        # A run that was already finished and stored is only read.
+        if folder is not None and (folder.path / RESULT).exists():
+            folder = None
+        if folder is not None:
+            with self._writing("metrics"):
+                folder.write_metrics(now.rounds)
+            with self._writing("policy"):
+                storage.save(folder.path / POLICY, policy)
+                if best is not None:
+                    storage.save(folder.path / BEST_POLICY, best)
+        score = planner_score = None
+        if job.episodes is not None:
+            score = final_score.score_policy(self.key, job.env, policy, job.episodes)
+            if self.path is not None and planner is not None and status != Status.INTERRUPTED:
+                planner_score = final_score.score_planner(self.key, job.env, planner)
+        gap = (
+            final_score.shortfall(score, planner_score) if score and planner_score and best is None else None
+        )
+        late = (*outcome.warnings, *([gap] if gap else []))
+        result = Result(
+            policy=policy,
+            best_policy=policy if best is None else best,
+            planner=planner,
+            status=status,
+            message=message,
+            simulator_steps=now.ledger.steps,
+            steps_by_phase=dict(now.ledger.by_phase),
+            values=outcome.values,
+            notes=tuple(outcome.notes),
+            warnings=(*self.warnings, *late),
+            rounds=tuple(now.rounds),
+            seconds=now.seconds,
+            compile_seconds=now.compile_seconds,
+            seconds_by_phase=dict(now.seconds_by_phase),
+            devices=self.sim.num_devices,
+            score=score,
+            planner_score=planner_score,
+        )
+        if folder is not None and "policy" not in self.unwritten:
+            with self._writing("result"):
+                folder.write_result(result.summary())
+        for warning in late:
+            self._warn(warning)
+        return dataclasses.replace(
+            result, warnings=tuple(self.warnings), run_dir=None if self.unwritten else self.path
+        )

@@ -1,0 +1,62 @@
+"""What a run gives back."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from rvfs_jax.algorithms.base import Status
+from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.policies.planner import Planner
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The end of a run. After a resume, the steps, rounds and times are those of the whole run."""
+
+    policy: Any  # executable: `policy(obs, layer, legal=None)`, or a mixture of such
+    best_policy: Any  # a mixture's best member; otherwise `policy`
+    planner: Planner | None
+    status: Status
+    message: str  # why the run ended, and the remedy if it ended early
+    simulator_steps: int
+    steps_by_phase: dict[str, int]
+    values: str  # the name of the value class
+    notes: tuple[str, ...]  # what was chosen for the caller, and why
+    warnings: tuple[str, ...]
+    rounds: tuple[dict[str, Any], ...]  # one for each policy that was scored on the way
+    seconds: float  # wall time of training, compilation included
+    compile_seconds: float  # tracing, lowering and compiling
+    seconds_by_phase: dict[str, float]  # compilation left out
+    devices: int
+    score: Score | None = None  # of `policy` on fresh episodes after training; set with a `run_dir`
+    planner_score: Score | None = None  # likewise; neither counts in `simulator_steps`
+    run_dir: Path | None = None  # the folder, if all of the result reached it
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the policies and the rounds, as plain data."""
+        scores = {
+            f"{prefix}{name}": None if score is None else getattr(score, field)
+            for prefix, score in (("", self.score), ("planner_", self.planner_score))
+            for name, field in (
+                ("return_mean", "mean"),
+                ("return_stderr", "stderr"),
+                ("episodes", "episodes"),
+            )
+        }
+        plain = ("simulator_steps", "seconds", "compile_seconds", "devices", "values")
+        return {
+            "status": str(self.status),
+            "message": self.message,
+            **scores,
+            **{name: getattr(self, name) for name in (*plain, "steps_by_phase", "seconds_by_phase")},
+            "notes": list(self.notes),
+            "warnings": list(self.warnings),
+        }
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(status={str(self.status)!r}, simulator_steps={self.simulator_steps}, "
+            f"policy={self.policy!r}, message={self.message!r})"
+        )
