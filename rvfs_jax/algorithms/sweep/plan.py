@@ -115,7 +115,7 @@ def sizes(
         room = ledger.memory // (8 * plan.sites * actions * sum(bytes_))
         draws = 1 if plan.deterministic else min(plan.least, 64, _power(room))
         chunk = _power(np.clip(plan.typical * draws // 16, 16 if plan.deterministic else 64, max(widest, 16)))
-        rows, tested = max(chunk // draws, 1), min(plan.sites, max(8, plan.typical // (8 * actions)))
+        rows, tested = max(chunk // draws, 1), min(plan.sites, max(4, plan.typical // (16 * actions)))
         if not plan.deterministic:
             chunk = min(max(chunk, _power(plan.typical * plan.least // 16)), widest)
     else:
@@ -156,7 +156,7 @@ def first_plan(
     if pilot.deterministic:
         sites, least = 256, 1
     elif pilot.exact:
-        sites, least = 128, max(16, _power(floor / (4 * pairs)))
+        sites, least = 128, max(32, _power(floor / (8 * sim.num_actions if settings.stationary else 2 * pairs)))
     else:
         sites, least = recipe.sites, recipe.draws
         if 2 * sites * pairs * least < floor:

@@ -92,8 +92,9 @@ def race(tally: Tally, sampler: Sampler, least: int, most: int, tolerance: float
 def contenders(tally: Tally) -> np.ndarray:
     """`[A]`: few actions, chosen greedily, among which every state has one that may be its best."""
     gaps, errors = tally.gaps(tally.means().argmax(1))
-    fine = gaps <= errors
     lost = np.where(tally.legal, gaps, 0).max(1)  # Choose first for the states where it matters most.
+    indifferent = (lost < lost.max() / 2) & (lost < 8 * errors.mean(1))  # Its gaps are small, and may be noise.
+    fine = tally.legal & ((gaps <= errors) | indifferent[:, None])
     chosen, unmet = np.zeros(fine.shape[1], bool), fine.any(1)
     while unmet.any():
         action = (fine[unmet] * (lost[unmet, None] + 1e-300)).sum(0).argmax()

@@ -22,8 +22,9 @@ from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import Bundle, PyTree, pad, stack, take
 from rvfs_jax.values.base import PASS
 
-_AUDIT_STEPS = 2000
-"""A small simulator that looks deterministic is drawn again until about this many steps are spent."""
+_AUDIT_STEPS, _AUDIT_PAIRS = 8000, 400
+"""An audit draws each pair once more. With fewer pairs than this, a rare outcome would slip through
+and draws are cheap, so it spends up to this many steps."""
 
 
 @jax.jit
@@ -79,8 +80,10 @@ def verify(bench: Bench, sweep: Round, layer: int) -> None:
     if not len(picks):
         return
     here = bench.layer_of(take(sweep.visits.states, (layer, picks)))
-    pairs, params = np.flatnonzero(here.legal), ahead(bench, sweep, layer)
-    draws = bench.expand("verify", layer, here.states, pairs)
+    _, first, copies = np.unique(here.ids, return_index=True, return_inverse=True)
+    states, legal, weights = take(here.states, first), here.legal[first], np.bincount(copies, weights)
+    pairs, params = np.flatnonzero(legal), ahead(bench, sweep, layer)
+    draws = bench.expand("verify", layer, states, pairs)
     if layer + 1 < bench.sim.horizon:
         found = batches.widths(
             bench.values, params, draws.features, draws.live, np.int32(len(pairs)), bench.radius, sizes.shape
@@ -92,15 +95,15 @@ def verify(bench: Bench, sweep: Round, layer: int) -> None:
         sweep.noisy |= varies(bench, draws, outcomes(draws)[: len(pairs)])
     if sweep.full or (tabular and not plan.deterministic):
         return
-    archive = Archive.empty(here.legal.size, sizes.shape.draws)
+    archive = Archive.empty(legal.size, sizes.shape.draws)
     archive.add(draws, pairs, sizes.shape.draws)
-    tally = bench.tally(layer, here.legal, archive, params)
-    sampler = bench.sampler("verify", layer, here.states, params, plan.sites, sizes.chunk)
+    tally = bench.tally(layer, legal, archive, params)
+    sampler = bench.sampler("verify", layer, states, params, plan.sites, sizes.chunk)
     most = affordable(bench, len(pairs), bench.sim.horizon - layer, 0.8)
     race(tally, sampler, min(plan.least, most), most, sweep.tolerance)
     actions = np.asarray(
-        _act(bench.sim, bench.policies, sweep.policies[layer], pad(here.states, sizes.tested))
-    )[: len(picks)]
+        _act(bench.sim, bench.policies, sweep.policies[layer], pad(states, sizes.tested))
+    )[: len(first)]
     gaps, errors = tally.gaps(actions)
     sweep.shortfall += float(weights @ tally.loss(actions))
     sweep.clear_shortfall += float(weights @ np.maximum(-gaps - 4 * errors, 0).max(1))
@@ -112,7 +115,8 @@ def audit(bench: Bench, sweep: Round, layer: int) -> None:
     pairs, chunk = np.flatnonzero(here.legal), bench.sizes.shape.chunk
     if here.outcomes is not None:
         steps = sum(-(-int(x.legal.sum()) // chunk) * chunk for x in sweep.layers)
-        for _ in range(int(np.clip(_AUDIT_STEPS // steps, 1, 16))):
+        allowance = _AUDIT_STEPS * (1 - sum(int(x.legal.sum()) for x in sweep.layers) / _AUDIT_PAIRS)
+        for _ in range(int(np.clip(min(allowance, bench.ledger.max_steps / 4) // steps, 1, 512))):
             sweep.noisy |= varies(
                 bench, bench.expand("verify", layer, here.states, pairs), here.outcomes[pairs]
             )
