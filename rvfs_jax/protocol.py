@@ -199,4 +199,7 @@ class Simulator:
         split = jax.shard_map(
             jax.vmap(fn), mesh=self.mesh, in_specs=shares, out_specs=shares, check_vma=False
         )
-        return jax.lax.with_sharding_constraint(split(*batches), NamedSharding(self.mesh, PartitionSpec()))
+        # Whole on both sides, or the split spreads to a caller's results, which no one process could read.
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        batches = jax.lax.with_sharding_constraint(batches, whole)
+        return jax.lax.with_sharding_constraint(split(*batches), whole)
