@@ -13,16 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import rvfs_envs
-from rvfs_jax.algorithms.exo import RVFSExo
-from rvfs_jax.algorithms.simgolf import SimGolf
-from rvfs_jax.members import Stacked
-from rvfs_jax.policies.planner import Planner
+from rvfs_jax import Planner, RVFSExo, SimGolf, Stacked, evaluate, train
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle
-from rvfs_jax.run.evaluation import evaluate
-from rvfs_jax.run.training import train
-from rvfs_jax.values.base import Regression
-from rvfs_jax.values.finite import Finite
+from rvfs_jax.values import Finite, Regression
+
+KEY_KIND = "philox4x32"  # What `rvfs train` uses on a CPU, where it is the fastest.
 
 
 def table_q(table, obs, layer):
@@ -109,7 +105,7 @@ def spread(numbers, form=".3f"):
 def row(name, env, algorithm, seeds, episodes):
     began, results, returns, best = time.perf_counter(), [], [], []
     for seed in range(seeds):
-        training, scoring = jax.random.split(jax.random.key(seed))
+        training, scoring = jax.random.split(jax.random.key(seed, impl=KEY_KIND))
         results.append(result := train(training, env, algorithm))
         returns.append(evaluate(scoring, env, result.policy, episodes))
         if result.best_policy is not result.policy:
@@ -126,6 +122,7 @@ def row(name, env, algorithm, seeds, episodes):
         f"{time.perf_counter() - began:.0f}",
     ]
     print("| " + " | ".join(cells) + " |", flush=True)
+    return results
 
 
 def main():
@@ -155,7 +152,11 @@ def main():
         row(name, env, algorithm, seeds, episodes)
         for settings in ({"num_samples": 1}, {"beta": 8}, {"beta": 8, "num_samples": 1}):
             changes = ", ".join(f"{setting}={value}" for setting, value in settings.items())
-            row(f"{name}, `{changes}`", env, dataclasses.replace(algorithm, **settings), seeds, episodes)
+            changed = dataclasses.replace(algorithm, **settings)
+            results = row(f"{name}, `{changes}`", env, changed, seeds, episodes)
+            if "beta" in settings:
+                promises = spread([result.rounds[-1].get("promised_return", np.nan) for result in results])
+                notes.append(f"SimGolf, {changes}: the last member left promises {promises}.")
         error = completeness_error(env, tables)
         notes.append(f"SimGolf's class: one member's Bellman backup is {error:.2f} from every member.")
     if "decoders" in args.rows:

@@ -39,7 +39,7 @@ class RVFSExo:
         runs: the paper's `N_boost`.
         num_samples: the draws for each action in a backup, at first. It is rounded up to a multiple of 8.
         max_samples: the draws grow fourfold, up to this many, while their noise is above `epsilon`.
-        capacity: the most core pairs at one layer; by default `max(64, 8 * num_latents)`.
+        core_size: the most core pairs at one layer; by default `max(64, 8 * num_latents)`.
         episodes: each planner's episodes in a verify pass, which are also the cloning data.
         eval_episodes: the paper's `N_eval`.
 
@@ -56,7 +56,7 @@ class RVFSExo:
     runs: int = 3
     num_samples: int = 8
     max_samples: int = 512
-    capacity: int | None = None
+    core_size: int | None = None
     episodes: int = 32
     eval_episodes: int = 512
 
@@ -69,26 +69,26 @@ class RVFSExo:
         for name in ("runs", "num_samples", "max_samples", "episodes"):
             check_count(name, getattr(self, name))
         check_count("eval_episodes", self.eval_episodes, least=2)
-        if self.capacity is not None:
-            check_count("capacity", self.capacity)
+        if self.core_size is not None:
+            check_count("core_size", self.core_size)
 
     @property
     def _values(self) -> Decoder:
         return Decoder(self.decoders, self.num_latents)
 
     @property
-    def _capacity(self) -> int:
-        return self.capacity or max(64, 8 * self.num_latents)
+    def _core_size(self) -> int:
+        return self.core_size or max(64, 8 * self.num_latents)
 
     def _runs(self, state: ExoState, ledger: Ledger, sim: Simulator) -> Runs:
         episodes = sim.round_up(self.episodes)
-        return Runs(state, ledger, sim, self._values, float(self.epsilon), self._capacity, episodes)
+        return Runs(state, ledger, sim, self._values, float(self.epsilon), self._core_size, episodes)
 
     def _check_memory(self, ledger: Ledger, sim: Simulator) -> None:
         state = jax.eval_shape(Simulator.init, sim, ledger.key)
         row = nbytes(state) + 4 * len(self.decoders)
         seen = row + nbytes(jax.eval_shape(Simulator.observe, sim, state))
-        table, rows = 4 * len(self.decoders) * self.num_latents, (self._capacity + 1) * DRAWS + self.episodes
+        table, rows = 4 * len(self.decoders) * self.num_latents, (self._core_size + 1) * DRAWS + self.episodes
         kept = sim.horizon * (rows * (row + 18 * sim.num_actions) + 3 * table)
         working = sim.num_actions * (
             sim.round_up(CHUNK) * (DRAWS * seen + table) + 4 * rows * len(self.decoders)
@@ -96,7 +96,7 @@ class RVFSExo:
         if (needed := self.runs * (kept + working) + self.eval_episodes * seen) > ledger.memory:
             raise ValueError(
                 f"RVFSExo could need {needed / 2**30:,.2f} GiB, past the memory limit of "
-                f"{ledger.memory / 2**30:,.2f} GiB. Lower capacity (now {self._capacity}), runs or "
+                f"{ledger.memory / 2**30:,.2f} GiB. Lower core_size (now {self._core_size}), runs or "
                 "eval_episodes, or use fewer decoders."
             )
 
@@ -190,7 +190,7 @@ class RVFSExo:
             )
         if stuck.all() and not state.suspect:
             return Status.CORE_FULL, (
-                f"A core set reached {runs.capacity} pairs and its width test still fails. Raise capacity."
+                f"A core set reached {runs.capacity} pairs and its width test still fails. Raise core_size."
             )
         error = float(np.median(walk.bias + 2 * np.sqrt(walk.variance / DRAWS)))
         if error > runs.tolerance and state.num_samples + DRAWS <= self.max_samples:

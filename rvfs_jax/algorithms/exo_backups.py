@@ -15,7 +15,7 @@ def rounded(backups: np.ndarray, known: np.ndarray, bin_size: float, zeta: float
 
 
 def cross_values(halves: np.ndarray, known: np.ndarray, bin_size: float, zeta: float) -> np.ndarray:
-    """The rounded planner's value `[N]` from `[N, A, 2]`: it chooses on one half and is valued on the other."""
+    """The rounded planner's value `[N]` from `[N, A, 2]`: chosen on one half, valued on the other."""
     rows = np.arange(len(halves))
     choices = [rounded(halves[..., half], known, bin_size, zeta).argmax(1) for half in (0, 1)]
     return (halves[rows, choices[0], 1] + halves[rows, choices[1], 0]) / 2

@@ -101,7 +101,7 @@ class _Look(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    """The work of one `step`. It changes `state` only in ways that are safe to repeat if the ledger raises."""
+    """The work of one `step`. If the ledger raises, it leaves `state` fit to take the step again."""
 
     state: ExoState
     ledger: Ledger
@@ -179,7 +179,7 @@ class Runs:
         return np.asarray(widths, np.float64) / (PASS * radius)
 
     def _grow(self, draws: kernels.Draws, failing: np.ndarray) -> bool:
-        """Add pairs that cover the `[R, B, A]` failing ones to the next layer. Returns whether any had room."""
+        """Add pairs that cover the `[R, B, A]` failing ones to the next layer. False if none was added."""
         if not failing.any():
             return False
         cores = self.state.cores[self.state.layer + 1]

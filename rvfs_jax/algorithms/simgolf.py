@@ -142,7 +142,8 @@ class SimGolf:
         if (needed := needed + row * max(self.num_samples, kernels.STARTS)) > ledger.memory:
             raise ValueError(
                 f"SimGolf could need {needed / 2**30:,.2f} GiB, past the memory limit of "
-                f"{ledger.memory / 2**30:,.2f} GiB. Use a smaller class, or lower num_samples or max_iterations."
+                f"{ledger.memory / 2**30:,.2f} GiB. Use a smaller class, or lower num_samples or "
+                "max_iterations."
             )
         evidence = space.begin(jax.device_get(kernels.starts(ledger.next_key(), sim, space)))
         return SimGolfState(
@@ -188,18 +189,13 @@ class SimGolf:
         Fault.check_layers(played.faults)
         space.update(state.evidence, played.summaries, played.live, self.num_samples)
         least, mean, largest = played.drawn.astype(np.float64).T
-        returns = [played.rewards.sum(dtype=np.float64), mean.sum()]
-        state.seen = np.array(
-            [
-                min(state.seen[0], *returns),
-                max(state.seen[1], *returns),
-                max(state.seen[2], *(largest - least)),
-            ]
-        )
-        state.promise = np.array(min(float(state.promise), optimist.value))
+        state.seen[2] = max(state.seen[2], *(largest - least))
         if audit:
             state.audits_left -= 1
             return
+        returns = [played.rewards.sum(dtype=np.float64), mean.sum()]
+        state.seen[:2] = min(state.seen[0], *returns), max(state.seen[1], *returns)
+        state.promise = np.array(min(float(state.promise), optimist.value))
         state.latest = _index_of(state, optimist.params)
         state.plays[state.latest] += 1
         state.earned[state.latest] += mean.sum()
@@ -232,6 +228,7 @@ class SimGolf:
             "return_stderr": score.stderr,
             "values": self._space(sim).name,
             "iterations": state.iterations,
+            "num_samples": self.num_samples,
         }
         return score, report
 
@@ -240,13 +237,14 @@ class SimGolf:
     ) -> Info:
         score, report = self._score(state, blank, ledger, sim)
         report["promised_return"] = optimist.value
-        tolerance = max(self.epsilon * state.span, 1e-5 * abs(optimist.value))
+        rounding = 1e-5 * abs(optimist.value)  # of float32
+        tolerance = max(self.epsilon * state.span, rounding)
         close = abs(optimist.value - score.mean) + 2 * score.stderr <= tolerance
         status, message = None, ""
         if close and not state.audited:
             # A class without Q* can hold a member that is right about its own actions and no others.
             state.audits_left, state.audited = max(_STRIDE, 4 * sim.num_actions), True
-        elif close and state.seen[0] == state.seen[1]:
+        elif close and not optimist.has_preference and np.ptp(state.seen[:2]) <= rounding:
             status = Status.STALLED
             message = (
                 "No action was seen to change the return, and no member promises that one would. If one "

@@ -132,7 +132,7 @@ class DecodedSpace:
         least, largest = evidence["rewards"].T
         spans = np.maximum(largest - least, 0)
         top = largest.max(initial=0)
-        # No bound on the rewards is given, so an untried cell is worth more than any that were seen could sum to.
+        # No bound on the rewards is given, so an untried cell is worth more than those seen could sum to.
         lead = self.horizon * (top - least.min(initial=0)) or 1.0
 
         fits, values = np.ones(len(kept), bool), np.zeros((len(kept), self.decoding.num_latents))

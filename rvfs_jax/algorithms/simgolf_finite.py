@@ -82,12 +82,14 @@ class FiniteSpace:
         targets = visit.rewards[:, None] + jax.vmap(self._v, (0, None))(visit.after, deeper)
         draws, mean = len(targets), targets.mean(0)
         error = norm(targets - mean, jnp.full(draws, 1 / (draws * max(draws - 1, 1)), jnp.float32))
-        return {"q": self._q(visit.here, visit.layer)[:, visit.action], "target": mean, "error": error}
+        q = self._q(visit.here, visit.layer)
+        prefers = ((q < q.max(1, keepdims=True)) & visit.here.legal).any(1)
+        return {"q": q[:, visit.action], "target": mean, "error": error, "prefers": prefers}
 
     def begin(self, start: PyTree) -> Evidence:
         check_finite(start, 0)
         shape = (self.horizon, len(self.members))
-        evidence = {name: np.zeros(shape) for name in ("noise", "squares", "peak", "size")}
+        evidence = {name: np.zeros(shape) for name in ("noise", "squares", "peak", "size", "prefers")}
         loss = np.zeros((*shape, shape[1] if self.product else 1))
         return {
             "start": np.array(start, np.float64),
@@ -106,6 +108,7 @@ class FiniteSpace:
             check_finite(target[layer], layer + 1)
         evidence["loss"] += (q[:, :, None] - self._links(target)) ** 2
         evidence["visits"] += live
+        evidence["prefers"] += summaries["prefers"]
         evidence["noise"] += error**2
         evidence["squares"] += error**4
         evidence["peak"] = np.maximum(evidence["peak"], error**2)
@@ -134,4 +137,4 @@ class FiniteSpace:
         if chain is None:
             return None
         params = {"member": chain.astype(np.int32), "layer": np.arange(self.horizon, dtype=np.int32)}
-        return Optimist(params, float(start[chain[0]]))
+        return Optimist(params, float(start[chain[0]]), evidence["prefers"][params["layer"], chain].any())

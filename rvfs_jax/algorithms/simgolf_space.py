@@ -46,6 +46,7 @@ class Optimist(NamedTuple):
 
     params: PyTree  # [H, ...]: its greedy policy
     value: float  # the return that it promises
+    has_preference: bool = False  # it was seen to value one legal action above another
 
 
 class VersionSpace(Protocol):
