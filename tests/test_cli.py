@@ -133,9 +133,9 @@ class Poisson(Bandits):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU gets philox keys")
 def test_philox_is_chosen_only_where_it_can_be_drawn_from(monkeypatch):
     monkeypatch.delenv("JAX_DEFAULT_PRNG_IMPL", raising=False)
-    assert options.fastest_key_kind(Bandits()) == "philox4x32"
+    assert options.fastest_key_kind(Bandits(), 1) == "philox4x32"
     env = Poisson()
-    key = options.make_key(0, options.fastest_key_kind(env))
+    key = options.make_key(0, options.fastest_key_kind(env, 1))
     assert jax.eval_shape(env.step, key, 0, 0)[1].shape == ()
 
 

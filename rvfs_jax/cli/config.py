@@ -53,7 +53,7 @@ def alternatives(hint: Any) -> list[Any]:
 
 
 def _typed(where: str, value: Any, hint: Any) -> Any:
-    wanted = []
+    wanted: list[str] = []
     for kind in alternatives(hint):
         if typing.get_origin(kind) is Literal:
             if value in typing.get_args(kind):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import numpy as np
 import tyro
 
 from rvfs_jax.checks import check_count
@@ -53,13 +54,14 @@ def _env(chosen: Options, run: StoredRun) -> Any:
     return options.make_env(command["env"], command["horizon"], stored | given)
 
 
-def _score(chosen: Options, run: StoredRun, env: Any) -> dict[str, Any]:
+def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, Any]:
     path = run.path / (BEST_POLICY if chosen.best and (run.path / BEST_POLICY).exists() else POLICY)
     if not path.exists():
         raise ValueError(f"{run.path} has no policy yet. Let the run finish, or continue it with --resume.")
     policy = storage.load(path, like=env)  # The environment supplies the decoders, where there are any.
-    # The last number that a ledger could fold in, so these are none of training's episodes for any seed.
-    key = jax.random.fold_in(options.make_key(chosen.seed, run.record["settings"]["key_kind"]), 2**32 - 1)
+    # A ledger folds in numbers from 1 up, so these are none of training's episodes, whatever the seed.
+    key = options.make_key(chosen.seed, run.record["settings"]["key_kind"])
+    key = jax.random.fold_in(key, np.uint32(2**32 - 1 - index))
     score = evaluate(key, for_evaluation(env), policy, chosen.episodes)
     return {
         "return_mean": score.mean,
@@ -78,12 +80,12 @@ def main(argv: Sequence[str]) -> int:
     with output.only_results_on_stdout():
         envs: dict[str, Any] = {}  # Seeds that share an environment share its compilation.
         scores = []
-        for run in runs:
+        for index, run in enumerate(runs):
             recipe = to_json(
                 [{**(run.record["command"] or {}), "seed": None}, run.record["settings"]["horizon"]]
             )
             envs[recipe] = envs[recipe] if recipe in envs else _env(chosen, run)
-            scores.append(_score(chosen, run, envs[recipe]))
+            scores.append(_score(chosen, index, run, envs[recipe]))
     summary = scores[0]
     if runs[0].path != chosen.folder:
         summary = {**output.spread(scores), "optimal_return": summary["optimal_return"], "runs": scores}

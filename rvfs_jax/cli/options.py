@@ -80,9 +80,12 @@ def make_key(seed: int, kind: str | None) -> Array:
     return jax.random.key(seed, impl=kind)
 
 
-def fastest_key_kind(env: Any) -> str | None:
-    """Philox on a CPU, if the environment can draw from it; otherwise None, which is JAX's default."""
-    if jax.default_backend() != "cpu" or "JAX_DEFAULT_PRNG_IMPL" in os.environ:
+def fastest_key_kind(env: Any, devices: int | None = None) -> str | None:
+    """Philox on one CPU device, if the environment can draw from it; otherwise None, for JAX's default."""
+    if (jax.default_backend(), devices or jax.device_count()) != (
+        "cpu",
+        1,
+    ) or "JAX_DEFAULT_PRNG_IMPL" in os.environ:
         return None
     try:
         check_shapes(make_key(0, "philox4x32"), env)

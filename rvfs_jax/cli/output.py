@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +17,18 @@ from rvfs_jax.run.progress import Progress, Throttled
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
-def only_results_on_stdout() -> contextlib.AbstractContextManager[Any]:
-    """Send what a simulator prints to stderr, where it cannot spoil `--json`."""
-    return contextlib.redirect_stdout(sys.stderr)
+@contextlib.contextmanager
+def only_results_on_stdout() -> Iterator[None]:
+    """Send what a simulator prints, or the C++ that links processes, to stderr, where it spares `--json`."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager

@@ -69,7 +69,7 @@ class Options:
     checkpoint_seconds: float = training.CHECKPOINT_SECONDS
     """The least time between checkpoints."""
     key_kind: Literal["threefry2x32", "philox4x32"] | None = None
-    """The random generator; by default philox4x32 on a CPU if the environment takes it."""
+    """The random generator; by default philox4x32 on one CPU device if the environment takes it."""
     algorithm: Literal["rvfs", "exo", "simgolf"] = "rvfs"
     """exo and simgolf take their decoders from the environment."""
     values: Literal["linear", "nearest", "neural", "decoder"] | None = None
@@ -123,7 +123,7 @@ def main(argv: Sequence[str]) -> int:
     with output.only_results_on_stdout(), contextlib.ExitStack() as stack:
         env = options.make_env(chosen.env, chosen.horizon, env_args)
         algorithm = algorithms.build(chosen, env, values_args)
-        kind = chosen.key_kind or options.fastest_key_kind(env)
+        kind = chosen.key_kind or options.fastest_key_kind(env, chosen.devices)
         keys = [options.make_key(seed, kind) for seed in seeds]
         command = {
             "env": options.anchored(chosen.env),

@@ -181,7 +181,8 @@ def planner(groups: Groups) -> Figure | None:
     if not (finished := _finished(groups)):
         return None
     figure = Figure((8, 1.6 + 0.6 * len(finished)), layout="constrained")
-    axes, entries = figure.subplots(), {}
+    axes = figure.subplots()
+    entries: dict[str, Any] = {}
     kinds = (("executable policy", "", -0.15, "o"), ("planner (uses the simulator)", "planner_", 0.15, "s"))
     for (label, prefix, shift, marker), colour in zip(kinds, _COLOURS, strict=False):
         for row, results in enumerate(finished.values()):

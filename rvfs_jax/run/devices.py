@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from rvfs_jax.checks import check_count
-from rvfs_jax.protocol import is_key
+from rvfs_jax.protocol import Simulator, is_key
+from rvfs_jax.pytrees import Bundle
 
 T = TypeVar("T")
 
 
-def choose(devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
+def choose(key: Array, devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
     """The devices that `train`'s argument stands for. Empty means JAX's default device alone."""
+    chosen = _asked_for(devices, host)
+    if len(chosen) > 1 and "philox" in (kind := str(jax.random.key_impl(key))):
+        try:
+            _shared_draws.lower(key, Simulator(Bundle(None), 1, 1, mesh_of(chosen))).compile()
+        except jax.errors.JaxRuntimeError:  # XLA in jaxlib 0.10 cannot partition their `mulhi`.
+            message = f"This JAX cannot spread draws from {kind} keys over devices. Use threefry2x32 keys."
+            if devices is not None or jax.process_count() > 1:
+                raise ValueError(message) from None
+            warnings.warn(f"{message} This run uses one device.", stacklevel=4)
+            return []
+    return chosen
+
+
+@jax.jit
+def _shared_draws(key: Array, sim: Simulator) -> Array:
+    return sim.map(jax.random.bits, jax.random.split(key, sim.num_devices))
+
+
+def _asked_for(devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
     if devices is None:
         return [] if host or jax.device_count() == 1 else jax.devices()
     if isinstance(devices, Sequence):
@@ -47,7 +69,7 @@ def to_one_device(tree: T) -> T:
         if not isinstance(leaf, jax.Array):
             return leaf
         if is_key(leaf):
-            return jax.random.wrap_key_data(move(jax.random.key_data(leaf)), dtype=leaf.dtype)
+            return jax.random.wrap_key_data(move(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
         return jax.device_put(np.asarray(leaf))
 
     return jax.tree.map(move, tree)

@@ -49,7 +49,7 @@ def export(
         )
     typed = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in spec]
     arguments = [
-        structure.unflatten(typed) if _is_plain(structure) else typed,
+        jax.tree.unflatten(structure, typed) if _is_plain(structure) else typed,
         jax.ShapeDtypeStruct((), jnp.int32),
         jax.ShapeDtypeStruct((policy.num_actions,), bool),
         *([jax.ShapeDtypeStruct((), jnp.uint32)] if isinstance(policy, Mixture) else []),
@@ -57,7 +57,7 @@ def export(
 
     def act(obs: Observation, layer: jax.Array, legal: jax.Array, *seed: jax.Array) -> jax.Array:
         member = policy.for_episode(jax.random.key(seed[0])) if isinstance(policy, Mixture) else policy
-        return member(structure.unflatten(jax.tree.leaves(obs)), layer, legal)
+        return member(jax.tree.unflatten(structure, jax.tree.leaves(obs)), layer, legal)
 
     write_to(path, bytes(jax.export.export(jax.jit(act), platforms=platforms)(*arguments).serialize()))
 

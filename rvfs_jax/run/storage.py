@@ -205,7 +205,7 @@ def _rebuild(path: Path, stored: dict[str, Any], like: Any) -> Any:
         if _count(code) != count:
             raise lacking(name if count is None else f"{count} {name}")
         fields[name] = tuple(code) if isinstance(code, list) else code
-    family = object.__new__(cls)  # A constructor's arguments need not be the fields.
+    family: Any = object.__new__(cls)  # A constructor's arguments need not be the fields.
     vars(family).update(fields)
     return family
 

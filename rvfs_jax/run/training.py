@@ -180,7 +180,7 @@ def run_all(
     stored, host = paths[0] is not None, bool(getattr(env, "host", False))
     if resume and not stored:
         raise ValueError("resume needs the run's folder. Give run_dir (--out) too.")
-    chosen, turn = choose(devices, host), threading.Lock()
+    chosen, turn = choose(keys[0], devices, host), threading.Lock()
     with reporter(progress) as report, stop_requests(sigterm=stored) as stop:
         job = Job(
             env=env,

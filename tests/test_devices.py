@@ -1,0 +1,161 @@
+"""Four host devices, and two real processes on the loopback interface.
+
+JAX fixes its devices when it starts, so each case runs this file as a script.
+"""
+
+import collections
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import get_abstract_mesh
+
+import rvfs_jax as rvfs
+from rvfs_jax.cli import algorithms, main, output
+from rvfs_jax.run.devices import choose
+from toy_algorithm import Bandits, HillClimb, assert_same_run
+
+
+def start(devices, *argv, cwd=None):
+    environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+    command = [sys.executable, __file__, *map(str, argv)]
+    return subprocess.Popen(command, env=os.environ | environment, cwd=cwd, stdout=subprocess.PIPE, text=True)
+
+
+def finish(*processes):
+    try:
+        printed = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    return printed
+
+
+DRAWS = collections.Counter()
+
+
+@jax.custom_batching.custom_vmap
+def count(device, keys):
+    jax.debug.callback(lambda device, keys: DRAWS.update({int(device): keys.size}), device, keys)
+    return keys
+
+
+@count.def_vmap
+def count_batch(size, batched, device, keys):
+    return count(device, keys), batched[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Counted(Bandits):
+    """Counts its steps by the device that computes them; -1 stands for outside any `shard_map`."""
+
+    def step(self, key, state, action):
+        axes = get_abstract_mesh().manual_axes
+        count(jax.lax.axis_index(axes) if axes else np.int32(-1), jax.random.key_data(key)[0])
+        return super().step(key, state, action)
+
+
+def on_four_devices(folder):
+    key, env, algorithm = jax.random.key(0), Counted(), rvfs.RVFS(rvfs.values.Nearest())
+    fetch = jax.device_get
+
+    def fetch_whole(tree):
+        """With several processes, an array that is split cannot be fetched."""
+        assert all(getattr(leaf, "is_fully_replicated", True) for leaf in jax.tree.leaves(tree))
+        return fetch(tree)
+
+    jax.device_get = fetch_whole
+    result = rvfs.train(key, env, algorithm, max_steps=20_000)
+    jax.effects_barrier()
+    draws = dict(DRAWS)
+    elsewhere = jax.device_put(np.int32(1), jax.devices()[2])
+    score = rvfs.evaluate(key, Bandits(), result.policy)
+    climbs = [rvfs.train(key, Bandits(), HillClimb(), devices=devices) for devices in (1, None)]
+    np.testing.assert_array_equal(*(run.policy.params for run in climbs))
+    rvfs.train(key, Bandits(), HillClimb(), run_dir=folder)
+    with pytest.raises(ValueError, match="devices was 4 and is now 2"):
+        rvfs.train(key, Bandits(), HillClimb(), run_dir=folder, resume=True, devices=2)
+    assert_same_run(rvfs.train(key, Bandits(), HillClimb(), run_dir=folder, resume=True), climbs[1])
+    with warnings.catch_warnings(record=True) as said:
+        philox = rvfs.train(jax.random.key(0, impl="philox4x32"), Bandits(), HillClimb())
+    assert philox.devices == (1 if any("philox" in str(warning.message) for warning in said) else 4)
+    return {
+        "draws": draws,
+        "steps": result.simulator_steps,
+        "devices": [run.devices for run in (result, *climbs)],
+        "score": score,
+        "held_on": [len(leaf.devices()) for leaf in jax.tree.leaves((result.policy, result.planner))],
+        "action": int(result.policy(elsewhere, 1)),
+    }
+
+
+def test_four_devices_share_the_draws(tmp_path):
+    found = json.loads(*finish(start(4, "four", tmp_path)))
+    assert found["devices"] == [4, 1, 4]
+    assert [found["draws"][str(device)] for device in range(4)] == pytest.approx(
+        [found["steps"] / 4] * 4, rel=0.05
+    )
+    assert sum(found["draws"].values()) == found["steps"]
+    assert abs(found["score"][0] - 3) < 5 * found["score"][1]
+    assert set(found["held_on"]) == {1} and found["action"] == 1
+
+
+def as_one_of_two(port, rank):
+    """Only process 1 is signalled, and only process 0 can see the folder."""
+    argv = ["train", f"{__file__}:Bandits", "--out", "run", "--resume", "--json"]
+    cluster = ["--coordinator", f"127.0.0.1:{port}", "--num-processes", "2", "--process-id", rank]
+    os.environ["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
+    step, calls = HillClimb.step, []
+
+    def signalled_step(*args):
+        calls.append(None)
+        if rank == "1" and len(calls) == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return step(*args)
+
+    HillClimb.step, algorithms.build = signalled_step, lambda *_: HillClimb()
+    assert main([*argv, *cluster]) == output.INTERRUPTED and len(calls) == 4
+    assert main([*argv, "--seed", "1"]) == output.BAD_INPUT
+    assert main(argv) == 0
+    assert main([*argv, "--out", "unbroken"]) == 0
+
+
+def test_two_processes_stop_and_resume_together(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    homes = [tmp_path / str(rank) for rank in range(2)]
+    for home in homes:
+        home.mkdir()
+    printed = finish(*(start(1, "two", port, rank, cwd=home) for rank, home in enumerate(homes)))
+    stopped, resumed, unbroken = map(json.loads, printed[0].splitlines())
+    assert (stopped["status"], resumed["status"], resumed["devices"]) == ("interrupted", "converged", 2)
+    assert abs(resumed["return_mean"] - 3) < 5 * resumed["return_stderr"]
+    assert resumed["simulator_steps"] == unbroken["simulator_steps"] > stopped["simulator_steps"]
+    np.testing.assert_equal(
+        *(jax.device_get(rvfs.load(homes[0] / run).params) for run in ("run", "unbroken"))
+    )
+    assert not printed[1] and not list(homes[1].iterdir())
+
+
+@pytest.mark.parametrize("devices", [0, 10**6, [], ["cpu"], "all"])
+def test_bad_devices_are_refused(devices):
+    with pytest.raises(ValueError, match="devices"):
+        choose(jax.random.key(0), devices, host=False)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "four":
+        print(json.dumps(on_four_devices(Path(sys.argv[2]))))
+    else:
+        as_one_of_two(*sys.argv[2:])
