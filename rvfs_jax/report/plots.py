@@ -97,6 +97,8 @@ def returns(groups: Groups) -> Figure | None:
     for optimum in _optima(groups):
         entries["optimum"] = axes.axhline(optimum, color="0.4", linestyle="--", linewidth=1, zorder=1)
     low, high = axes.dataLim.intervalx
+    axes.update_datalim([(low, 0)])  # Without 0 in view, the noise of a solved task would fill the plot.
+    axes.autoscale_view()
     if low > 0 and high > 100 * low:
         axes.set_xscale("log")
     else:
@@ -133,7 +135,10 @@ def layers(groups: Groups) -> Figure | None:
                 axes.yaxis.set_major_formatter("{x:g}")
         else:
             axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(xlabel="layer", ylabel=titles[metric], ylim=(0, 1.1 * max(axes.dataLim.y1, 1)))
+        top = 1.1 * max(axes.dataLim.y1, 1)
+        axes.set(
+            xlabel="layer", ylabel=titles[metric], ylim=(-0.02 * (1 if metric == "widths" else top), top)
+        )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid()
     _legend(figure, entries)
@@ -192,8 +197,13 @@ def planner(groups: Groups) -> Figure | None:
                 errors = [result[f"{prefix}return_stderr"] or 0 for result in scored]
                 heights = row + shift + np.linspace(-0.12, 0.12, len(scored) + 2)[1:-1]
                 entries[label] = axes.errorbar(means, heights, None, errors, marker, color=colour, alpha=0.8)
-    for optimum in _optima(groups):
-        entries["optimum"] = axes.axvline(optimum, color="0.4", linestyle="--", linewidth=1, zorder=1)
+    for row, name in enumerate(finished):
+        for optimum in _optima({name: groups[name]}):
+            entries["optimum"] = axes.vlines(
+                optimum, row - 0.4, row + 0.4, "0.4", "--", linewidth=1, zorder=1
+            )
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
     axes.set_xlabel("return on fresh episodes")
     _name_rows(axes, list(finished))
     _legend(figure, entries)
@@ -207,7 +217,11 @@ _PLOTS = (
         "Each policy scored in training, then the one returned. Bars are one standard error.",
     ),
     (layers, "Core pairs and widths by layer", "At each run's last round. A width above 1 fails the test."),
-    (phases, "Where the steps and the time went", "By phase, as the mean over seeds."),
+    (
+        phases,
+        "Where the steps and the time went",
+        "The mean over seeds. A seed that waits for another to compile books that wait to its phase.",
+    ),
     (planner, "Planner against clone", "One point for each seed. A planner too costly to score is left out."),
 )
 
