@@ -40,3 +40,15 @@ def run_episodes(
     ledger.spend(phase, per_layer * int(episodes.layers))
     Fault.check_layers(episodes.faults)
     return episodes
+
+
+def shortfall(clone: Score, planner: Score) -> str | None:
+    """A warning, if the clone is under the planner by a tenth of their size and by three standard errors."""
+    noise, size = math.hypot(clone.stderr, planner.stderr), max(abs(clone.mean), abs(planner.mean))
+    if not planner.mean - clone.mean > max(3 * noise, 0.1 * size):
+        return None
+    return (
+        f"The executable policy returns {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
+        "The observation may hide state that resets reveal (add it to observe), the policy class may "
+        "not fit (try another as policies), or cloning may need more steps (raise max_steps)."
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import jax
@@ -36,15 +35,3 @@ def score_planner(key: Array, env: Any, planner: Planner) -> Score | None:
     budget = _PLANNER_HOST_STEPS if getattr(env, "host", False) else _PLANNER_STEPS
     episodes = min(budget // (planner.sim.horizon * (1 + planner.steps_per_call)), _PLANNER_EPISODES[-1])
     return score_policy(key, env, planner, episodes) if episodes in _PLANNER_EPISODES else None
-
-
-def shortfall(clone: Score, planner: Score) -> str | None:
-    """A warning, if the clone is under the planner by a tenth of their size and by three standard errors."""
-    noise, size = math.hypot(clone.stderr, planner.stderr), max(abs(clone.mean), abs(planner.mean))
-    if not planner.mean - clone.mean > max(3 * noise, 0.1 * size):
-        return None
-    return (
-        f"The executable policy returns {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
-        "The observation may hide state that resets reveal (add it to observe), the policy class may "
-        "not fit (try another as policies), or cloning may need more steps (raise max_steps)."
-    )
