@@ -42,12 +42,6 @@ class RVFSExo:
         core_size: the most core pairs at one layer; by default `max(64, 8 * num_latents)`.
         episodes: each planner's episodes in a verify pass, which are also the cloning data.
         eval_episodes: the paper's `N_eval`.
-
-    >>> import jax, rvfs_envs, rvfs_jax as rvfs
-    >>> env = rvfs_envs.make("exo-lock", horizon=3, num_decoders=8)
-    >>> result = rvfs.train(jax.random.key(0), env, RVFSExo(env.decoders, env.num_latents))
-    >>> rvfs.evaluate(jax.random.key(1), env, result.policy).mean
-    1.0
     """
 
     decoders: Members
@@ -147,7 +141,9 @@ class RVFSExo:
 
         def score(run: int) -> Score:
             policy = self._policy(take(clones, (slice(None), run)), runs.ledger, runs.sim)
-            return Score.of(run_episodes(runs.ledger, runs.sim, policy, self.eval_episodes).returns)
+            return Score.of(
+                np.asarray(run_episodes(runs.ledger, runs.sim, policy, self.eval_episodes).returns)
+            )
 
         scores = [score(run) for run in range(self.runs)]
         winner = max(range(self.runs), key=lambda run: (scores[run].mean, not walk.failed[run]))

@@ -292,8 +292,8 @@ class Runs:
 
     def _examples(self, codes: np.ndarray, scores: np.ndarray, known: np.ndarray) -> Examples:
         spare = self.episodes + max((self.capacity + 1) * DRAWS, self.episodes) - len(codes)
-        parts = (codes, np.where(known, scores, 0).astype(np.float32), known)
-        return Examples(*(np.pad(part, ((0, spare), (0, 0))) for part in parts))
+        parts: PyTree = (codes, np.where(known, scores, 0).astype(np.float32), known)
+        return Examples(*jax.tree.map(lambda part: np.pad(part, ((0, spare), (0, 0))), parts))
 
     def _advance(self, walk: ExoWalk, actions: np.ndarray) -> None:
         """The planners' move is a draw of its own, so that none of them picks its luck."""

@@ -92,7 +92,7 @@ class DecodedSpace:
             return
         seen = {name: part[layers] for name, part in summaries.items()}
         if not self.decoding.in_range(np.stack([seen["here"], seen["worst"]])).all():
-            for layer, here, after in zip(layers, seen["here"], seen["worst"], strict=True):
+            for layer, here, after in zip(layers.tolist(), seen["here"], seen["worst"], strict=True):
                 self.decoding.check(here, layer)
                 self.decoding.check(after, layer + 1)
         evidence["masks"][layers] |= seen["masks_here"]
@@ -123,7 +123,7 @@ class DecodedSpace:
 
     def optimist(self, evidence: Evidence, allowance: Allowance) -> Optimist | None:
         """Also drops, for good, the decoders whose cells join states that differ."""
-        evidence["kept"] &= ~evidence["masks"].all(3).any((0, 2, 3))
+        evidence["kept"] &= ~np.any(evidence["masks"].all(3), (0, 2, 3))
         kept, draws = np.flatnonzero(evidence["kept"]), allowance.num_samples
         masks, visits, means, reward_noise, scatter, noise = (
             evidence[name][:, kept]

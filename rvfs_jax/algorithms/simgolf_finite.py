@@ -103,7 +103,7 @@ class FiniteSpace:
             np.where(live[:, None], summaries[name], 0).astype(np.float64)
             for name in ("q", "target", "error")
         )
-        for layer in np.flatnonzero(~np.isfinite(q + target).all(1)):
+        for layer in np.flatnonzero(~np.isfinite(q + target).all(1)).tolist():
             check_finite(q[layer], layer)
             check_finite(target[layer], layer + 1)
         evidence["loss"] += (q[:, :, None] - self._links(target)) ** 2
