@@ -191,15 +191,23 @@ class Simulator:
         """The smallest batch of at least this size that the devices can share evenly."""
         return -(-batch // self.num_devices) * self.num_devices
 
-    def map(self, fn: Callable[..., Any], *batches: PyTree) -> Any:
-        """`vmap(fn)`, each device taking an equal share. The batch size must come from `round_up`."""
+    def map(self, fn: Callable[..., Any], *batches: PyTree, shared: tuple[PyTree, ...] = ()) -> Any:
+        """`vmap(fn)`, each device taking an equal share. The batch size must come from `round_up`.
+
+        `fn` gets `shared` whole, after its rows. Fitted parameters must come that way, since JAX refuses to
+        gather from an array of the mesh that `fn` closes over.
+        """
+
+        def mapped(batches: tuple[PyTree, ...], shared: tuple[PyTree, ...]) -> Any:
+            return jax.vmap(lambda *rows: fn(*rows, *shared))(*batches)
+
         if self.mesh is None:
-            return jax.vmap(fn)(*batches)
+            return mapped(batches, shared)
         shares = PartitionSpec(self.mesh.axis_names)
         split = jax.shard_map(
-            jax.vmap(fn), mesh=self.mesh, in_specs=shares, out_specs=shares, check_vma=False
+            mapped, mesh=self.mesh, in_specs=(shares, PartitionSpec()), out_specs=shares, check_vma=False
         )
         # Whole on both sides, or the split spreads to a caller's results, which no one process could read.
         whole = NamedSharding(self.mesh, PartitionSpec())
         batches = jax.lax.with_sharding_constraint(batches, whole)
-        return jax.lax.with_sharding_constraint(split(*batches), whole)
+        return jax.lax.with_sharding_constraint(split(batches, shared), whole)

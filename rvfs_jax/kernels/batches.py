@@ -150,7 +150,7 @@ def sample(
         items = i * chunk + jnp.arange(chunk, dtype=jnp.int32)
         draw, pair = items // count, pairs[items % count]
 
-        def one(draw: Array, pair: Array) -> tuple[Array, Array]:
+        def one(draw: Array, pair: Array, params: PyTree) -> tuple[Array, Array]:
             site, action = jnp.divmod(pair, sim.num_actions)
             moved = sim.step(jax.random.fold_in(key, draw * sites + site), take(states, site), action)
             value = family.predict(
@@ -159,7 +159,7 @@ def sample(
             value = jnp.where(moved.live & (layer + 1 < sim.horizon), value, 0).astype(jnp.float32)
             return moved.reward + (value - baseline[site]), moved.fault
 
-        returns, faults = sim.map(one, draw, pair)
+        returns, faults = sim.map(one, draw, pair, shared=(params,))
         sums = carry[0].at[pair * GROUPS + (first + draw) % GROUPS].add(jnp.where(draw < draws, returns, 0))
         return sums, jnp.maximum(carry[1], faults.max())
 
