@@ -17,7 +17,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import get_abstract_mesh
 
 import rvfs_jax as rvfs
 from rvfs_jax.cli import algorithms, main, output
@@ -57,12 +56,19 @@ def count_batch(size, batched, device, keys):
 
 @dataclasses.dataclass(frozen=True)
 class Counted(Bandits):
-    """Counts its steps by the device that computes them; -1 stands for outside any `shard_map`."""
+    """Has noisy states, and counts its steps by the device that computes them, or -1 for all."""
+
+    def init(self, key):
+        return jax.numpy.float32(0)
 
     def step(self, key, state, action):
-        axes = get_abstract_mesh().manual_axes
-        count(jax.lax.axis_index(axes) if axes else np.int32(-1), jax.random.key_data(key)[0])
-        return super().step(key, state, action)
+        try:
+            device = jax.lax.axis_index("draws")
+        except NameError:
+            device = np.int32(-1)
+        count(device, jax.random.key_data(key)[0])
+        layer, reward = super().step(key, jax.numpy.round(state), action)
+        return layer + jax.random.uniform(jax.random.fold_in(key, 1), (), np.float32) / 10, reward
 
 
 def on_four_devices(folder):
@@ -78,8 +84,8 @@ def on_four_devices(folder):
     result = rvfs.train(key, env, algorithm, max_steps=20_000)
     jax.effects_barrier()
     draws = dict(DRAWS)
-    elsewhere = jax.device_put(np.int32(1), jax.devices()[2])
-    score = rvfs.evaluate(key, Bandits(), result.policy)
+    elsewhere = jax.device_put(np.float32(1.05), jax.devices()[2])
+    score = rvfs.evaluate(key, env, result.policy, episodes=100)
     climbs = [rvfs.train(key, Bandits(), HillClimb(), devices=devices) for devices in (1, None)]
     np.testing.assert_array_equal(*(run.policy.params for run in climbs))
     rvfs.train(key, Bandits(), HillClimb(), run_dir=folder)

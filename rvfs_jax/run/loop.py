@@ -269,9 +269,7 @@ class Run:
             score = final_score.score_policy(self.key, job.env, policy, job.episodes)
             if self.path is not None and planner is not None and status != Status.INTERRUPTED:
                 planner_score = final_score.score_planner(self.key, job.env, planner)
-        gap = (
-            shortfall(score, planner_score) if score and planner_score and best is None else None
-        )
+        gap = shortfall(score, planner_score) if score and planner_score and best is None else None
         late = (*outcome.warnings, *([gap] if gap else []))
         result = Result(
             policy=policy,
