@@ -1,12 +1,15 @@
-"""Reinforcement learning with simulator resets: give `train` a JAX simulator, get a policy that runs without it."""
+"""Reinforcement learning with resets: give `train` a JAX simulator, get a policy that runs without it."""
 
-from rvfs_jax import kernels, policies, values
+from rvfs_jax import kernels, policies, theory, values
 from rvfs_jax.algorithms.base import Status
 from rvfs_jax.algorithms.cloning import clone
+from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.algorithms.simgolf import SimGolf
 from rvfs_jax.checks import check_env
 from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
+from rvfs_jax.members import Stacked
 from rvfs_jax.policies import Mixture, Planner, Policy
 from rvfs_jax.protocol import Environment
 from rvfs_jax.run.evaluation import evaluate
@@ -24,8 +27,11 @@ __all__ = [
     "Planner",
     "Policy",
     "Progress",
+    "RVFSExo",
     "Result",
     "Score",
+    "SimGolf",
+    "Stacked",
     "Status",
     "backup",
     "check_env",
@@ -39,6 +45,7 @@ __all__ = [
     "policies",
     "rollout",
     "save",
+    "theory",
     "train",
     "train_seeds",
     "values",

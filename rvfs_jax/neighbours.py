@@ -15,6 +15,7 @@ SAME = 1e-12
 """Scaled points this close, in squared distance, differ by rounding alone."""
 
 _LOW_DIMENSION = 16
+_FOLD = 16
 
 
 def metric(features: Array, mask: Array) -> dict[str, Array]:
@@ -42,16 +43,28 @@ def build(features: Array, mask: Array, frame: dict[str, Array] | None = None) -
     return {**frame, "points": points, "absent": jnp.where(mask, 0, jnp.float32(1e30))}
 
 
+def _largest(x: Array, count: int) -> tuple[Array, Array]:
+    """`top_k` of a vector. The winners lie in the columns of largest maximum, which are quicker to find."""
+    if len(x) < 16 * _FOLD or count > _FOLD:
+        return jax.lax.top_k(x, count)
+    grid = jnp.pad(x, (0, -len(x) % _FOLD), constant_values=-jnp.inf).reshape(_FOLD, -1)
+    columns = jax.lax.top_k(grid.max(0), count)[1]
+    largest, places = jax.lax.top_k(grid[:, columns].ravel(), count)
+    return largest, places // count * grid.shape[1] + columns[places % count]
+
+
 def nearest(index: dict[str, Array], features: Array, count: int) -> tuple[Array, Array]:
     """The rows `[K]` nearest to one query `[d]`, and their squared distances `[K]`."""
     points, query = index["points"], jnp.clip(scaled(index, features), -1e6, 1e6)
     count = min(count, len(points))
     if points.shape[1] <= _LOW_DIMENSION:
-        distances = sum(((points[:, j] - query[j]) ** 2 for j in range(len(query))), index["absent"])
-        closeness, rows = jax.lax.top_k(-distances, count)
+        distances = sum(
+            ((column - x) ** 2 for column, x in zip(points.T, query, strict=True)), index["absent"]
+        )
+        closeness, rows = _largest(-distances, count)
         return rows, -closeness
     # The product is fast but cancels badly, so it only draws up the shortlist.
-    _, rows = jax.lax.top_k(2 * matmul(points, query) - ((points**2).sum(1) + index["absent"]), count)
+    _, rows = _largest(2 * matmul(points, query) - ((points**2).sum(1) + index["absent"]), count)
     return rows, ((points[rows] - query) ** 2).sum(1) + index["absent"][rows]
 
 
@@ -92,20 +105,19 @@ def farthest(
     low = points.shape[1] <= _LOW_DIMENSION
     columns = points.T
 
-    def wanted(cover: Cover) -> Array:
-        return (cover.size < limit) & (cover.gaps.max() > jnp.where(cover.size < least, SAME, enough))
+    def wanted(carry: tuple[Cover, Array, Array]) -> Array:
+        cover, gap, _ = carry
+        return (cover.size < limit) & (gap[0] > jnp.where(cover.size < least, SAME, enough))
 
-    def add(cover: Cover) -> Cover:
-        pick = jax.lax.top_k(cover.gaps, 1)[1][0]
+    def add(carry: tuple[Cover, Array, Array]) -> tuple[Cover, Array, Array]:
+        cover, pick = carry[0], carry[2][0]
         if low:
             gaps = sum((column - column[pick]) ** 2 for column in columns)
         else:
             gaps = ((points - points[pick]) ** 2).sum(1)
-        owner = jnp.where(gaps < cover.gaps, cover.size, cover.owner)
-        return Cover(
-            cover.centres.at[cover.size].set(pick), cover.size + 1, owner, jnp.minimum(gaps, cover.gaps)
-        )
+        owner, gaps = jnp.where(gaps < cover.gaps, cover.size, cover.owner), jnp.minimum(gaps, cover.gaps)
+        return Cover(cover.centres.at[cover.size].set(pick), cover.size + 1, owner, gaps), *_largest(gaps, 1)
 
     unreached = jnp.where(mask, jax.random.uniform(key, mask.shape, jnp.float32, 1e29, 1e30), 0)
     start = Cover(jnp.zeros(capacity, jnp.int32), jnp.int32(0), jnp.zeros(len(points), jnp.int32), unreached)
-    return jax.lax.while_loop(wanted, add, start)
+    return jax.lax.while_loop(wanted, add, (start, *_largest(unreached, 1)))[0]

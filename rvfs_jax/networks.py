@@ -103,7 +103,7 @@ class Network:
         return ConvNet(self.hidden) if self._is_image else MLP(self.hidden)
 
     def scaling(self, features: Array, mask: Array) -> dict[str, Array]:
-        """How to standardise `[N, d]`. A short vector is whitened too, so that no direction drowns in another's noise."""
+        """How to standardise `[N, d]`. A short vector is whitened too, so that noise drowns no direction."""
         mean, deviation = standardise(features, mask)
         x = jnp.where(mask[:, None], (features - mean) / deviation, 0)
         if self._is_image:  # One scale for all pixels, so that a rarely lit one is not blown up.

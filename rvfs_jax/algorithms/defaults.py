@@ -10,7 +10,7 @@ from jax import Array
 from rvfs_jax import policies, values
 from rvfs_jax.algorithms.pilot import DRAWS, MAX_WHITENED, Pilot
 from rvfs_jax.algorithms.sweep.plan import Footprint, Recipe
-from rvfs_jax.algorithms.sweep.rounds import Track
+from rvfs_jax.algorithms.sweep.state import Track
 from rvfs_jax.features import fitted_to
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, nbytes
@@ -64,11 +64,21 @@ def recipe(
     elif isinstance(family, values.Neural):
         sites, draws, episodes, most = max(128, -(-1280 // sim.num_actions // 64) * 64), 8, 1024, 4096
     else:
-        # Whitening needs about eight draws a dimension, and a least-squares rule over two episodes a dimension.
+        # Whitening needs about eight draws a dimension, and a linear rule over two episodes a dimension.
         sites, draws = max(48, -(-8 * dimension // (DRAWS * sim.num_actions * 8)) * 8), DRAWS
         episodes, most = -(-int(2.2 * min(dimension, 4096) + 32) // 32) * 32, max(4096, sites)
         episodes = max(episodes, 128 if isinstance(rules, policies.Linear) else 256)
-    return Recipe(name, family, rules, direct, sites, draws, episodes, core_size or most)
+    return Recipe(
+        name,
+        family,
+        rules,
+        direct,
+        sites,
+        draws,
+        episodes,
+        core_size or most,
+        6 if isinstance(family, values.Neural) else 1,
+    )
 
 
 def _needs_whitening(pilot: Pilot) -> bool:
@@ -85,9 +95,9 @@ def tracks(names: list[str], pilot: Pilot, dimension: int) -> list[Track]:
         return [nearest]
     linear = Track("Linear", trusted=pilot.linear_signal, eager=pilot.linear_signal or not pilot.moves)
     neural = Track("Neural", trusted=True, eager=not (distances or pilot.linear_signal) and pilot.moves)
-    if dimension > MAX_WHITENED:
+    if not _LOW_DIMENSION < dimension <= MAX_WHITENED:
         return [nearest, neural]
-    if dimension > _LOW_DIMENSION and _needs_whitening(pilot):
+    if _needs_whitening(pilot):
         return [linear, nearest, neural]
     if neural.eager:
         return [neural, nearest, linear]
@@ -95,5 +105,5 @@ def tracks(names: list[str], pilot: Pilot, dimension: int) -> list[Track]:
 
 
 def recursion_class(pilot: Pilot) -> str:
-    """The recursion regresses on single draws: a table where observations repeat, else the paper's linear class."""
+    """The recursion regresses on single draws: a table where observations repeat, else linear functions."""
     return "Nearest" if pilot.exact else "Linear"

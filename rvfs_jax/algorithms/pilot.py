@@ -19,6 +19,8 @@ from rvfs_jax.values.whitening import noise_floor
 DRAWS = 4
 """Draws for each pair when noise has to be told from signal."""
 
+_SHARED = 16
+
 MAX_WHITENED = 2048
 """The default tries no covariance matrix wider than this."""
 
@@ -31,6 +33,7 @@ class Pilot:
     deterministic: bool  # a pair always gave the same reward and observation
     fixed_start: bool
     exact: bool  # observations repeat, so equal ones can be merged
+    whole: bool  # observations hold whole numbers only
     random_return: float
     lowest: float  # of the returns seen so far, here and in later rounds
     highest: float
@@ -75,6 +78,9 @@ def _walk(key: Array, sim: Simulator, batch: int) -> dict[str, Array]:
             "rewards": moved.reward.reshape(batch, 2),
             "live": moved.live.reshape(batch, 2),
             "faults": moved.fault.max(),
+            "whole": jnp.array(
+                [(x == x // 1).all() for x in jax.tree.leaves(moved.observation) if x.dtype != bool]
+            ),
         }
         return take(moved.state, slice(None, None, 2)), found
 
@@ -110,9 +116,6 @@ def _fan(key: Array, sim: Simulator, pairs: int) -> dict[str, Array]:
     return sim.map(one, jnp.arange(pairs * DRAWS, dtype=jnp.int32))
 
 
-_SHARED = 16
-
-
 def _too_wide(observation: State) -> bool:
     return sum(leaf.size for leaf in jax.tree.leaves(observation)) > MAX_WHITENED
 
@@ -125,25 +128,28 @@ def run_pilot(ledger: Ledger, sim: Simulator, dimension: int) -> Pilot:
     Fault.check_layers(walk["faults"])
     same = (walk["prints"][:, :, 0] == walk["prints"][:, :, 1]).all(-1)
     returns, both_live = walk["rewards"][..., 0].sum(0, dtype=np.float64), walk["live"].all(-1)
+    steady = all((x[..., 0] == x[..., 1]).all() for x in (walk["rewards"], walk["live"]))
+    # Continuous noise leaves twins equal too, wherever an action does nothing. Whole numbers need less proof.
+    twins = same[both_live].mean() if both_live.sum() >= 16 else None
+    repeats = twins is not None and twins > (0.1 if walk["whole"].all() else 0.7)
     pilot = Pilot(
-        deterministic=bool(
-            same.all() and all((x[..., 0] == x[..., 1]).all() for x in (walk["rewards"], walk["live"]))
-        ),
+        deterministic=bool(same.all() and steady),
         fixed_start=bool((walk["starts"] == walk["starts"][0]).all()),
-        exact=bool(same.all() or (both_live.sum() >= 16 and same[both_live].mean() > 0.1)),
+        exact=bool(same.all() or repeats),
+        whole=bool(walk["whole"].all()),
         random_return=float(returns.mean()),
         lowest=float(returns.min()),
         highest=float(returns.max()),
     )
     if not pilot.exact:
-        wanted = max(2 * dimension if dimension <= MAX_WHITENED else 0, 8 * sim.num_actions, 96)
-        _look_closer(
-            pilot, ledger, sim, sim.round_up(min(wanted, 4096, ledger.remaining // (8 * DRAWS) + 2) + _SHARED)
-        )
+        pilot.exact = look_closer(pilot, ledger, sim, dimension) < 0.25 and (twins is None or twins > 0.04)
     return pilot
 
 
-def _look_closer(pilot: Pilot, ledger: Ledger, sim: Simulator, pairs: int) -> None:
+def look_closer(pilot: Pilot, ledger: Ledger, sim: Simulator, dimension: int) -> float:
+    """Fill in what tells the classes apart. Returns the share of the draws that were seen only once."""
+    wanted = max(2 * dimension if dimension <= MAX_WHITENED else 0, 8 * sim.num_actions, 96)
+    pairs = sim.round_up(min(wanted, 4096, ledger.remaining // (8 * DRAWS) + 2) + _SHARED)
     ledger.spend("pilot", pairs * DRAWS)
     fan = jax.device_get(_fan(ledger.next_key(), sim, pairs))
     Fault.check(fan["faults"], 0)
@@ -151,13 +157,13 @@ def _look_closer(pilot: Pilot, ledger: Ledger, sim: Simulator, pairs: int) -> No
     shared, alive = prints[-_SHARED:, :, 0], live[-_SHARED:, :, 0]
     pilot.moves = any(len(set(shared[alive[:, j], j])) > 1 for j in range(DRAWS))
     whole = live[:-_SHARED].all((1, 2))
-    seen = prints[:-_SHARED][live[:-_SHARED, :, 0]]
-    pilot.exact = len(np.unique(seen, axis=0)) < 0.7 * len(seen)
-    if whole.sum() >= 4 and not pilot.exact:
+    if whole.sum() >= 4:
         x = features[:-_SHARED][whole].astype(np.float64)
         span = np.ptp(x, axis=(0, 1))
-        x = ((x - x.mean((0, 1)))[..., span > 0] / span[span > 0]).astype(np.float64)
+        x = (x - x.mean((0, 1)))[..., span > 0] / span[span > 0]
         pilot.contrast, pilot.linear_signal = _contrast(x), _linear_signal(x)
+    counts = np.unique(prints[:-_SHARED][live[:-_SHARED, :, 0]], axis=0, return_counts=True)[1]
+    return float((counts == 1).sum() / max(counts.sum(), 1))
 
 
 def _contrast(x: np.ndarray) -> float:

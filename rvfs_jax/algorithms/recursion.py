@@ -1,4 +1,4 @@
-"""RVFS in the paper's order. The call stack is a list in the state, so it can be stored and cannot overflow."""
+"""RVFS in the paper's order. The call stack is a list, so it can be stored and cannot overflow."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def _roll(
 def _fit(
     key: Array, sim: Simulator, values: Bundle[Any], layer: Array, states: State, targets: Array, mask: Array
 ) -> tuple[PyTree, Array, Array]:
-    """Least squares on `[pairs * draws]` states. Returns the parameters, the features and the fitted values."""
+    """Least squares on `[pairs * draws]` states. Returns the parameters, features and fitted values."""
     family = values.value
     features = jax.vmap(lambda x: family.features(sim.observe(x), layer))(states)
     params = family.fit(key, Regression.of(features, targets, mask))
@@ -209,7 +209,7 @@ class Recurser:
             sources = take((core.states, core.actions), np.full(batch, pair))
             states, legal, fault = batches.advance(self.ledger.next_key(), self.sim, *sources)
             Fault.check(fault, layer - 1)
-        return jax.device_get(states), np.asarray(legal).any(1)
+        return jax.device_get(states), np.asarray(np.any(legal, 1))
 
     def _rollouts(
         self, phase: str, state: Recursion, planner: Planner, layer: int, states: State
@@ -227,7 +227,7 @@ class Recurser:
         return found._replace(widths=found.widths / (PASS * radius))
 
     def test(self, state: Recursion, layer: int) -> int | None:
-        """Test from every pair of this layer. Add the first pair that fails, and return the layer that it joined."""
+        """Test from every pair of this layer. Add the first that fails, and return its layer."""
         planner = self.planner(state)
         for pair in range(int(state.cores[layer].size)):
             found = self._rollouts(

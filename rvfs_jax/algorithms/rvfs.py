@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
 from typing import Literal
 
@@ -10,15 +11,15 @@ import jax
 
 from rvfs_jax.algorithms import defaults, recursion
 from rvfs_jax.algorithms.base import Info, Ledger, Outcome, untrained
-from rvfs_jax.algorithms.pilot import Pilot, run_pilot
+from rvfs_jax.algorithms.pilot import Pilot, look_closer, run_pilot
 from rvfs_jax.algorithms.sweep.plan import Footprint, Plan, Recipe, Settings, memory_needed
-from rvfs_jax.algorithms.sweep.rounds import Search, Sweeper
+from rvfs_jax.algorithms.sweep.rounds import Sweeper
+from rvfs_jax.algorithms.sweep.state import Search
 from rvfs_jax.checks import check_count
 from rvfs_jax.features import fitted_to
 from rvfs_jax.policies.base import Policy, PolicyClass, observation_spec
-from rvfs_jax.policies.planner import Planner
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.pytrees import Bundle, storable, to_device
+from rvfs_jax.pytrees import storable
 from rvfs_jax.values.base import ValueClass
 
 
@@ -120,13 +121,21 @@ class RVFS:
         return state
 
     def step(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> tuple[RVFSState, Info]:
-        if state.pilot is None:
+        if (pilot := state.pilot) is None:
             return state, self._run_pilot(state, ledger, sim)
         if state.recursion is not None:
             return state, self._recurser(state, ledger, sim).step(state.recursion)
         assert state.search is not None
-        sweeper = Sweeper(ledger, sim, self._settings(sim), self._recipes(state, sim), state.footprints)
-        return state, sweeper.step(state.search)
+        if not state.search.tracks:
+            look_closer(pilot, ledger, sim, _dimension(state))
+            state.search.tracks = defaults.tracks(list(state.footprints), pilot, _dimension(state))
+        return state, self._sweeper(state, ledger, sim).step(state.search)
+
+    def _sweeper(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Sweeper:
+        assert state.pilot is not None
+        return Sweeper(
+            ledger, sim, state.pilot, self._settings(sim), self._recipes(state, sim), state.footprints
+        )
 
     def _recurser(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> recursion.Recurser:
         assert state.pilot is not None
@@ -134,7 +143,7 @@ class RVFS:
         return recursion.Recurser.of(ledger, sim, recipe, self._settings(sim), state.pilot, bytes_)
 
     def _run_pilot(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Info:
-        dimension = state.footprints.get("Linear", state.footprints[state.values]).features // 4
+        dimension = _dimension(state)
         state.pilot = pilot = run_pilot(ledger, sim, dimension)
         if self.schedule == "recursive":
             state.values = defaults.recursion_class(pilot) if self.values is None else state.values
@@ -144,7 +153,7 @@ class RVFS:
             )
             state.recursion = self._recurser(state, ledger, sim).init()
         else:
-            state.search = Search(pilot, defaults.tracks(list(state.footprints), pilot, dimension))
+            state.search = Search(defaults.tracks(list(state.footprints), pilot, dimension))
             state.values = state.search.tracks[0].name
         choice = f" It chose {state.values}." if self.values is None else ""
         state.notes.append(f"The pilot found that {pilot.describe()}.{choice}")
@@ -162,18 +171,20 @@ class RVFS:
         tried = [track.name for track in state.search.tracks if track.plan is not None]
         if len(tried) > 1:
             notes.append(f"Of {', '.join(tried)}, the best return on fresh episodes came from {recipe.name}.")
-        draws = 1 if best.plan.deterministic else min(max(best.plan.most, 8), 256)
-        planner = Planner(
-            sim.for_users(), Bundle(recipe.values), to_device(best.values), self.num_samples or draws
-        )
+        planner = self._sweeper(state, ledger, sim).planner(best)
         policy = Policy.of(ledger.key, sim, recipe.policies, best.policy)
         return Outcome(policy, planner, recipe.name, notes=tuple(notes), warnings=state.search.warnings)
+
+
+def _dimension(state: RVFSState) -> int:
+    return sum(math.prod(shape) for shape in state.shapes)
 
 
 def refuse_memory(needed: int, ledger: Ledger, sim: Simulator, bytes_: Footprint) -> None:
     if needed > ledger.memory:
         raise ValueError(
-            f"This run needs at least {needed / 2**30:,.2f} GiB for {sim.horizon:,} layers and {sim.num_actions:,} "
-            f"actions, with {bytes_.state:,} bytes a state, but memory allows {ledger.memory / 2**30:,.2f} GiB. "
+            f"This run needs at least {needed / 2**30:,.2f} GiB for {sim.horizon:,} layers and "
+            f"{sim.num_actions:,} actions, with {bytes_.state:,} bytes a state, but memory allows "
+            f"{ledger.memory / 2**30:,.2f} GiB. "
             "Raise memory, or lower the horizon, the size of a state or the sample counts."
         )

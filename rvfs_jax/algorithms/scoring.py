@@ -13,6 +13,8 @@ from rvfs_jax.kernels.rollout import Episodes, play
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.pytrees import Bundle, storable
 
+SHORTFALL = "The executable policy returns"
+
 
 @storable
 class Score(NamedTuple):
@@ -23,7 +25,7 @@ class Score(NamedTuple):
     episodes: int
 
     @staticmethod
-    def of(returns: np.ndarray) -> Score:
+    def of(returns: np.ndarray | jax.Array) -> Score:
         returns = np.asarray(returns, np.float64)
         spread = returns.std(ddof=1) if len(returns) > 1 else math.nan
         return Score(float(returns.mean()), float(spread / math.sqrt(len(returns))), len(returns))
@@ -48,7 +50,7 @@ def shortfall(clone: Score, planner: Score) -> str | None:
     if not planner.mean - clone.mean > max(3 * noise, 0.1 * size):
         return None
     return (
-        f"The executable policy returns {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
+        f"{SHORTFALL} {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
         "The observation may hide state that resets reveal (add it to observe), the policy class may "
         "not fit (try another as policies), or cloning may need more steps (raise max_steps)."
     )

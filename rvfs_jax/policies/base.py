@@ -87,16 +87,18 @@ class Policy:
         ]
         family = self.family.value
         return greedy(
-            family.scores(take(self.params, layer), family.features(structure.unflatten(leaves))), legal
+            family.scores(take(self.params, layer), family.features(jax.tree.unflatten(structure, leaves))),
+            legal,
         )
 
     def __repr__(self) -> str:
-        return f"Policy({type(self.family.value).__name__}, horizon={self.horizon}, num_actions={self.num_actions})"
+        name = type(self.family.value).__name__
+        return f"Policy({name}, horizon={self.horizon}, num_actions={self.num_actions})"
 
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """One ranking of the actions for each layer. A run that stops before it has learnt anything gives this."""
+    """One ranking of the actions for each layer. A run that stops before it has learnt gives this."""
 
     def features(self, observation: Observation) -> Array:
         return jnp.zeros(1, jnp.float32)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, OutOfStepsError, Status
-from rvfs_jax.algorithms.scoring import shortfall
+from rvfs_jax.algorithms.scoring import SHORTFALL, shortfall
 from rvfs_jax.checks import check_start
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import storable
@@ -270,7 +270,8 @@ class Run:
             if self.path is not None and planner is not None and status != Status.INTERRUPTED:
                 planner_score = final_score.score_planner(self.key, job.env, planner)
         gap = shortfall(score, planner_score) if score and planner_score and best is None else None
-        late = (*outcome.warnings, *([gap] if gap else []))
+        # The algorithm may have made the same comparison, on fewer episodes.
+        late = [w for w in outcome.warnings if not (gap and w.startswith(SHORTFALL))] + ([gap] if gap else [])
         result = Result(
             policy=policy,
             best_policy=policy if best is None else best,

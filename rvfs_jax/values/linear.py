@@ -85,6 +85,7 @@ class Linear:
         return matmul(phi, params["theta"])
 
     def width(self, params: PyTree, features: Array, weights: Array, radius: ArrayLike) -> Array:
+        radius = jnp.asarray(radius)
         if "basis" in params:
             return radius * whitening.leverage(params, features, weights)
         mean = matmul(weights, jnp.where(weights[:, None] > 0, self._phi(params, features), 0))

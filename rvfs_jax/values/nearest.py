@@ -60,16 +60,22 @@ class Nearest:
             ids = jax.vmap(fingerprint)(data.features)  # Copies of one state pool their targets.
             copies = ((ids[:, 0, None] == ids[:, 0]) & (ids[:, 1, None] == ids[:, 1])) * data.weights
             data = data._replace(targets=matmul(copies, jnp.where(mask, data.targets, 0)) / copies.sum(1))
-        return {**index, "targets": jnp.where(mask, data.targets, 0)}
+        return {**index, "targets": jnp.where(mask, data.targets, 0), "caution": jnp.float32(data.caution)}
 
     def predict(self, params: PyTree, features: Array) -> Array:
         rows, distances = neighbours.nearest(params, features, self.neighbours)
         weights = neighbours.weights(params, distances, 1 / 8)
-        return (weights * params["targets"][rows]).sum() / weights.sum()
+        weights, targets = weights / weights.sum(), params["targets"][rows]
+        mean = (weights * targets).sum()
+        return mean - params["caution"] * (weights * jnp.abs(targets - mean)).sum()
 
     def width(self, params: PyTree, features: Array, weights: Array, radius: ArrayLike) -> Array:
         distances = jax.vmap(lambda x: neighbours.nearest(params, x, self.neighbours)[1].min())(features)
-        return PASS * radius * (weights * jnp.minimum(jnp.sqrt(distances / params["noise"]), _FAR)).sum()
+        return (
+            PASS
+            * jnp.asarray(radius)
+            * (weights * jnp.minimum(jnp.sqrt(distances / params["noise"]), _FAR)).sum()
+        )
 
     def select(
         self, key: Array, candidates: Candidates, capacity: int, limit: Array, previous: PyTree
@@ -117,4 +123,4 @@ def _share_out(cover: neighbours.Cover, mask: Array, capacity: int) -> Array:
     cell = cell[order]
     turn = rows - jax.lax.cummax(jnp.where(cell != jnp.roll(cell, 1), rows, 0))
     order = order[jnp.argsort(jnp.where(cell < capacity, turn, count))]
-    return jnp.resize(order, capacity)
+    return jnp.resize(order, (capacity,))

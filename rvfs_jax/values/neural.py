@@ -54,7 +54,7 @@ class Neural(Network):
         self, key: Array, candidates: Candidates, capacity: int, limit: Array, previous: PyTree
     ) -> Selection:
         features, live = candidates
-        pairs, draws, dimension = features.shape
+        _, draws, dimension = features.shape
         if draws < 4:  # Too few siblings to learn from: cover the states themselves.
             singles = Candidates(features[:, :1], live[:, :1])
             return Nearest().select(key, singles, capacity, limit, None)._replace(frame=None)
@@ -127,12 +127,8 @@ class Neural(Network):
     def width(self, params: PyTree, features: Array, weights: Array, radius: ArrayLike) -> Array:
         x = jnp.where(weights[:, None] > 0, self.inputs(params["scaling"], features), 0)
         if self.width_method == "lagrangian":
-            return (
-                radius
-                * jax.vmap(lambda sign: self._ascend(params, x, sign * weights))(
-                    jnp.array([1, -1], jnp.float32)
-                ).max()
-            )
+            gains = jax.vmap(lambda w: self._ascend(params, x, w))(jnp.stack([weights, -weights]))
+            return gains.max() * radius
         if "encoder" in params:
             learnt = jax.vmap(self.apply, (None, 0))(params["encoder"], x)
         else:

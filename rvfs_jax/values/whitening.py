@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -16,7 +18,7 @@ Frame = dict[str, Array]
 pair's mean may show by noise alone. A direction that was not kept has a zero column."""
 
 
-def noise_floor(dimension: Array | float, pairs: Array | float, draws: Array | float) -> Array | float:
+def noise_floor(dimension: Any, pairs: Any, draws: Any) -> Any:
     """The largest share of variance that pure noise puts between pairs, with a margin.
 
     It is the upper edge of Wachter's law for canonical correlations, from `draws` points in all.
@@ -32,7 +34,7 @@ def _top_eigenvectors(key: Array, matrix: Array, count: int) -> tuple[Array, Arr
         shares, vectors = jnp.linalg.eigh(matrix)
         return shares[-count:], vectors[:, -count:]
 
-    def refine(_: Array, span: Array) -> Array:
+    def refine(step: Array, span: Array) -> Array:
         for _ in range(6):
             span = matmul(matrix, span)
         return jnp.linalg.qr(span)[0]

@@ -60,7 +60,7 @@ def _regression(bench: Bench, here: Layer, targets: np.ndarray) -> tuple[State, 
         padded(weights, sites, np.float32),
         padded(here.pairs, sites, np.int32),
     )
-    return pad(here.states, sites), Regression(None, *columns, here.frame)  # type: ignore[arg-type]
+    return pad(here.states, sites), Regression(None, *columns, np.float32(bench.plan.caution), here.frame)  # type: ignore[arg-type]
 
 
 def ahead(bench: Bench, sweep: Round, layer: int) -> PyTree:

@@ -103,7 +103,7 @@ def _pointwise(bench: Bench, sweep: Round, draws: Draws, real: State, layer: int
 def _pairwise(
     bench: Bench, sweep: Round, draws: Draws, source: Layer, pairs: np.ndarray, layer: int
 ) -> Layer:
-    """Choose pairs, and share the regression states among them. These are fresh, so not picked for their noise."""
+    """Choose pairs, and share out regression states: fresh ones, which were not picked for their noise."""
     sites = bench.plan.sites
     chosen, frame = _choose(bench, sweep, draws.features, draws.live, bench.sizes.shape.draws, sites)
     if not len(chosen):
@@ -142,7 +142,7 @@ def start(bench: Bench, sweep: Round) -> None:
                 archive=archive,
             )
         )
-        _grow_pool(bench, sweep, 0)
+        _grow_pool(bench, sweep)
         if not len(sweep.layers[0].ids):
             sweep.layers[0] = _dead_end(bench, real, None)
     elif bench.plan.exact:
@@ -179,6 +179,10 @@ def _draw(bench: Bench, sweep: Round, here: Layer, pairs: np.ndarray, archive: A
     for first in range(0, archive.draws, each):
         draws = bench.expand("forward", layer, here.states, pairs, common)
         archive.add(draws, pairs, each, first)
+    if common:
+        touched = np.isin(archive.cells // batches.GROUPS, pairs)
+        once = np.bincount(archive.rows, archive.counts)[archive.rows[touched]] == 1
+        sweep.draws, sweep.novel = sweep.draws + len(pairs) * archive.draws, sweep.novel + int(once.sum())
     if bench.plan.deterministic:
         if here.outcomes is None:
             here.outcomes = np.zeros(bench.sizes.shape.rows, np.uint64)
@@ -220,30 +224,17 @@ def _forward_shared(bench: Bench, sweep: Round, layer: int) -> None:
     if pool.archive is not None and len(pairs):
         _draw(bench, sweep, pool, pairs, pool.archive, layer)
     if pool.archive is not None and layer + 1 < bench.sim.horizon:
-        _grow_pool(bench, sweep, layer + 1)
+        _grow_pool(bench, sweep)
 
 
-def _grow_pool(bench: Bench, sweep: Round, layer: int) -> None:
-    pool, room = sweep.layers[0], bench.sizes.shape.rows
-    archive = pool.archive
-    assert archive is not None and archive.ids is not None
-    quota = bench.plan.limit - len(pool.ids)
-    if bench.plan.rationed:
-        quota = min(
-            quota, max(quota // (bench.sim.horizon - layer), bench.plan.limit // 16 if layer == 0 else 1)
-        )
-    pooled = np.isin(archive.ids, pool.ids)
-    rows = np.flatnonzero(~pooled)
-    if len(rows) > quota:
-        sweep.full = True
-        rows = np.concatenate([np.flatnonzero(pooled), rows[::-1]])[:room]
-        if quota > 0:
-            features, live = padded(archive.features[rows], room), np.arange(room) < len(rows)
-            rows = rows[_choose(bench, sweep, features, live, 1, len(pool.ids) + quota)[0]]
-        rows = rows[~pooled[rows]][:quota]
+def _grow_pool(bench: Bench, sweep: Round) -> None:
+    """Add the states that the pool's draws have reached, in the order met, while there is room."""
+    pool = sweep.layers[0]
+    assert pool.archive is not None and pool.archive.ids is not None
+    sweep.full |= len(pool.archive.ids) > bench.plan.limit
+    rows = np.arange(len(pool.ids), min(len(pool.archive.ids), bench.plan.limit))
     if len(rows):
-        new = bench.layer_of(take(archive.states, rows))
-        pool.states, pool.legal, pool.ids = concatenate(
-            [(pool.states, pool.legal, pool.ids), (new.states, new.legal, new.ids)]
-        )
+        new = bench.layer_of(take(pool.archive.states, rows))
+        old = (pool.states, pool.legal, pool.ids)
+        pool.states, pool.legal, pool.ids = concatenate([old, (new.states, new.legal, new.ids)])
         pool.pairs = np.arange(len(pool.ids))

@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
     draws: int
     episodes: int
     max_sites: int
+    effort: int  # roughly, the computing that one of its steps costs
 
     @property
     def pointwise(self) -> bool:
@@ -73,9 +74,9 @@ class Plan:
     least: int  # draws for every pair
     most: int  # draws for a pair whose rank is in doubt
     episodes: int  # for cloning
+    caution: float = 0.0  # see `Regression`
     index: int = 0  # earlier rounds with this recipe
     typical: int = 0  # pairs at a layer in the last such round
-    rationed: bool = False  # a shared pool fills evenly over the layers
 
 
 class Sizes(NamedTuple):
@@ -128,7 +129,7 @@ def sizes(
         -(-plan.sites * actions // rows) * rows, draws, rows, plan.exact or recipe.pointwise, plan.exact
     )
     if plan.deterministic and fixed_start:
-        batch, tested = 2, 1
+        batch, tested = int(np.clip(_power(ledger.max_steps // (64 * sim.horizon)), 2, 8)), 1
     else:
         batch = 128 if plan.index == 0 or sim.horizon > 256 else 512
         batch = min(batch, max(_power(ledger.max_steps // (8 * sim.horizon)), 8))
@@ -156,7 +157,10 @@ def first_plan(
     if pilot.deterministic:
         sites, least = 256, 1
     elif pilot.exact:
-        sites, least = 128, max(32, _power(floor / (8 * sim.num_actions if settings.stationary else 2 * pairs)))
+        sites, least = (
+            128,
+            max(32, _power(floor / (8 * sim.num_actions if settings.stationary else 2 * pairs))),
+        )
     else:
         sites, least = recipe.sites, recipe.draws
         if 2 * sites * pairs * least < floor:

@@ -93,7 +93,9 @@ def contenders(tally: Tally) -> np.ndarray:
     """`[A]`: few actions, chosen greedily, among which every state has one that may be its best."""
     gaps, errors = tally.gaps(tally.means().argmax(1))
     lost = np.where(tally.legal, gaps, 0).max(1)  # Choose first for the states where it matters most.
-    indifferent = (lost < lost.max() / 2) & (lost < 8 * errors.mean(1))  # Its gaps are small, and may be noise.
+    indifferent = (lost < lost.max() / 2) & (
+        lost < 8 * errors.mean(1)
+    )  # Its gaps are small, and may be noise.
     fine = tally.legal & ((gaps <= errors) | indifferent[:, None])
     chosen, unmet = np.zeros(fine.shape[1], bool), fine.any(1)
     while unmet.any():

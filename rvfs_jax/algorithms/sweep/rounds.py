@@ -1,18 +1,18 @@
-"""Running rounds, judging each, and deciding what to try next."""
+"""Running rounds, and deciding what to try next."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 
 from rvfs_jax.algorithms.base import Info, Ledger, OutOfStepsError, Status
 from rvfs_jax.algorithms.pilot import Pilot
-from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.algorithms.scoring import Score, run_episodes, shortfall
 from rvfs_jax.algorithms.sweep import backward, forward, verify
 from rvfs_jax.algorithms.sweep.bench import Bench
+from rvfs_jax.algorithms.sweep.judge import REMEDIES, Judge
 from rvfs_jax.algorithms.sweep.plan import (
     Footprint,
     Plan,
@@ -24,73 +24,20 @@ from rvfs_jax.algorithms.sweep.plan import (
     sizes,
     widest_chunk,
 )
-from rvfs_jax.algorithms.sweep.state import Round, Visits
+from rvfs_jax.algorithms.sweep.state import Best, Round, Search, Track
+from rvfs_jax.policies.planner import Planner
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.pytrees import PyTree, stack, storable
+from rvfs_jax.pytrees import Bundle, to_device
 from rvfs_jax.values.base import PASS
 
 _STALL_STEPS, _STALL_FACTOR = 4_000_000, 12
 """Without a budget from the caller, a run ends once it has spent this many steps, and this many times
 what it had spent when its return last rose."""
 
-_PATIENCE = 4
-"""Rounds without a rise for a recipe whose sizes can grow no further."""
+_PATIENCE = 3
+"""Rounds without a rise for a recipe whose sizes can grow no further; twice that with a budget."""
 
-_REMEDIES = {
-    "full": "The core set could not hold every state that failed the test. Raise core_size, and memory if need be.",
-    "wide": "Width tests still fail along the policy's episodes. Raise core_size or num_samples.",
-    "blind": "The class tells none of the states apart, though actions lead to different ones. Pass richer values.",
-    "residual": "The class cannot fit the backups on its own core set. Pass richer values.",
-    "estimate": "The values disagree with the policy's return. The class may be too poor, or the observation may hide part of the state.",
-    "shortfall": "Some actions may be better than the policy's. Set a larger max_steps, or raise epsilon.",
-    "beaten": "The round that passed its tests did worse than an earlier one. Set a larger max_steps.",
-}
-
-
-@storable
-@dataclasses.dataclass
-class Best:
-    """The round with the best return so far."""
-
-    plan: Plan
-    score: Score
-    policy: PyTree
-    values: PyTree
-    visits: Visits | None
-    estimate: float
-    issue: str  # a key of `_REMEDIES`, or empty if it passed every test
-
-
-@storable
-@dataclasses.dataclass
-class Track:
-    """The rounds of one recipe."""
-
-    name: str
-    trusted: bool  # the pilot found that this class sees what actions do
-    eager: bool  # it gets a round before any other is believed
-    plan: Plan | None = None  # of its last round
-    issue: str = ""
-    cost: int = 0  # of its last round
-    spent: int = 0
-    top: float = -math.inf
-    idle: int = 0  # rounds at its largest size without a rise
-    done: bool = False
-
-
-@storable
-@dataclasses.dataclass
-class Search:
-    """The state of the sweep schedule."""
-
-    pilot: Pilot
-    tracks: list[Track]
-    round: Round | None = None
-    best: Best | None = None
-    rose_at: int = 0  # the ledger's steps when the return last rose beyond doubt
-    flawless: bool = False  # every episode of the best policy got the highest return ever seen
-    notes: list[str] = dataclasses.field(default_factory=list)
-    warnings: tuple[str, ...] = ()
+_MISFITS = ("blind", "residual", "estimate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,17 +46,22 @@ class Sweeper:
 
     ledger: Ledger
     sim: Simulator
+    pilot: Pilot
     settings: Settings
     recipes: dict[str, Recipe]
     footprints: dict[str, Footprint]
 
+    @property
+    def judge(self) -> Judge:
+        return Judge(self.ledger, self.sim, self.pilot, self.settings, self.recipes)
+
     def step(self, search: Search) -> Info:
         if search.round is None:
-            self._begin(search, self._first(search, search.tracks[0]))
+            self._begin(search, self._first(search.tracks[0]))
         sweep = search.round
         assert sweep is not None
         phase, layer, horizon = sweep.phase, sweep.at, self.sim.horizon
-        bench = self._bench(search, sweep.plan)
+        bench = self._bench(sweep.plan)
         if phase == "start":
             forward.start(bench, sweep)
             sweep.phase = "forward"
@@ -117,8 +69,8 @@ class Sweeper:
         if phase == "score":
             verify.score(bench, sweep)
             assert sweep.returns is not None
-            search.pilot.lowest = min(search.pilot.lowest, float(sweep.returns.min()))
-            search.pilot.highest = max(search.pilot.highest, float(sweep.returns.max()))
+            self.pilot.lowest = min(self.pilot.lowest, float(sweep.returns.min()))
+            self.pilot.highest = max(self.pilot.highest, float(sweep.returns.max()))
             sweep.phase, sweep.at = "verify", 0
             return Info(phase)
         passes = {
@@ -133,10 +85,15 @@ class Sweeper:
         except OutOfStepsError:
             if sweep.returns is None:
                 raise
-            return self._judge(search, sweep, cut_short=True)
+            return self._end_round(search, sweep, cut_short=True)
         info = Info("verify" if phase == "audit" else phase, layer, sweep.layer(layer).num_pairs)
         if sweep.noisy:
             self._heed_noise(search, sweep, layer)
+            return info
+        if sweep.full and sweep.draws > 2000 and sweep.novel > 0.1 * sweep.draws:
+            self.pilot.exact, search.round = False, None
+            search.notes.append("Too few observations repeated for a table, so they count as noisy.")
+            search.tracks = []
             return info
         sweep.at += -1 if phase == "backward" else 1
         if 0 <= sweep.at < (len(sweep.layers) if phase == "audit" else horizon):
@@ -152,13 +109,13 @@ class Sweeper:
         elif phase == "verify" and sweep.plan.deterministic and not sweep.full:
             sweep.phase, sweep.at = "audit", 0
         else:
-            return self._judge(search, sweep)
+            return self._end_round(search, sweep)
         return info
 
-    def _bench(self, search: Search, plan: Plan) -> Bench:
+    def _bench(self, plan: Plan) -> Bench:
         recipe, bytes_ = self.recipes[plan.recipe], self.footprints[plan.recipe]
-        shapes = sizes(plan, recipe, self.settings, self.ledger, self.sim, bytes_, search.pilot.fixed_start)
-        radius = np.float32(self.settings.epsilon * (search.pilot.span or 1.0) / PASS)
+        shapes = sizes(plan, recipe, self.settings, self.ledger, self.sim, bytes_, self.pilot.fixed_start)
+        radius = np.float32(self.settings.epsilon * (self.pilot.span or 1.0) / PASS)
         return Bench(
             self.ledger,
             self.sim,
@@ -169,97 +126,31 @@ class Sweeper:
             widest_chunk(self.ledger, self.sim, bytes_, plan.sites),
         )
 
-    def _first(self, search: Search, track: Track) -> Plan:
+    def _first(self, track: Track, share: bool = True) -> Plan:
+        settings = self.settings._replace(stationary=self.settings.stationary and share)
         return first_plan(
-            self.recipes[track.name],
-            search.pilot,
-            self.settings,
-            self.ledger,
-            self.sim,
-            self.footprints[track.name],
+            self.recipes[track.name], self.pilot, settings, self.ledger, self.sim, self.footprints[track.name]
         )
 
     def _begin(self, search: Search, plan: Plan) -> None:
         best = search.best
-        tolerance = 0.0 if best is None else self._tolerance(search, best.score) / (8 * self.sim.horizon)
+        tolerance = 0.0 if best is None else self.judge.tolerance(best.score) / (8 * self.sim.horizon)
         search.round = Round(plan, self.ledger.steps, None if best is None else best.visits, tolerance)
 
     def _heed_noise(self, search: Search, sweep: Round, layer: int) -> None:
         """Start again with several draws a pair."""
         if sweep.returns is not None:
-            self._keep(search, sweep, "shortfall")
-        search.pilot.deterministic = False
+            self.judge.keep(search, sweep, "shortfall")
+        self.pilot.deterministic = False
         search.notes.append(f"A pair at layer {layer} gave two different draws, so each now gets several.")
         track = next(t for t in search.tracks if t.name == sweep.plan.recipe)
-        self._begin(search, self._first(search, track))
+        self._begin(search, self._first(track))
 
-    def _tolerance(self, search: Search, score: Score) -> float:
-        """`epsilon` of the range of returns, taken narrowly: a few dreadful episodes must not loosen it."""
-        spread = score.stderr * math.sqrt(score.episodes)
-        gain = min(score.mean - search.pilot.random_return, abs(score.mean) + spread)
-        return self.settings.epsilon * max(gain, spread / 4, search.pilot.span / 100, 1e-5 * abs(score.mean))
-
-    def _is_flawless(self, search: Search, score: Score) -> bool:
-        return search.pilot.span > 0 and score.mean >= search.pilot.highest - self._tolerance(search, score)
-
-    def _issue(self, search: Search, sweep: Round, track: Track, score: Score) -> str:
-        """The first test that a round fails."""
-        plan, pilot, recipe = sweep.plan, search.pilot, self.recipes[sweep.plan.recipe]
-        tolerance, flawless = self._tolerance(search, score), self._is_flawless(search, score)
-        if sweep.full:
-            return "full"
-        # A random simulator has rare outcomes without end, so a few failures in a hundred are let through.
-        if sweep.failures > (0 if plan.deterministic else 0.03 * sweep.tests):
-            return "wide"
-        if not plan.exact and pilot.moves and self.sim.horizon > 1:
-            sees = (
-                track.trusted
-                if recipe.pointwise
-                else sweep.layers[1].num_pairs > 1 + (sweep.witnesses is not None)
-            )
-            if not sees and not (
-                flawless
-                and score.mean > pilot.random_return + pilot.span / 2
-                and track is not search.tracks[0]
-            ):
-                return "blind"
-        if sweep.residual > 5 * self.settings.epsilon * max(pilot.span, abs(sweep.estimate), 1e-30):
-            return "residual"
-        if (sweep.clear_shortfall if flawless else sweep.shortfall) > tolerance:
-            return "shortfall"
-        noise = math.sqrt(sweep.variance + score.stderr**2 * (1 + score.episodes / plan.most))
-        excess = sweep.estimate - score.mean
-        return "estimate" if (excess if flawless else abs(excess)) > 2 * tolerance + 3 * noise else ""
-
-    def _keep(self, search: Search, sweep: Round, issue: str) -> bool:
-        """Keep this round's policy unless an earlier one is better; a close call goes to the larger round."""
-        assert sweep.returns is not None
-        score, best = Score.of(sweep.returns), search.best
-        if best is not None:
-            lead, doubt = score.mean - best.score.mean, math.hypot(score.stderr, best.score.stderr)
-            if lead > 2 * doubt + self._tolerance(search, score) / 4:
-                search.rose_at = self.ledger.steps
-            if not best.issue and issue:
-                margin = -2 * doubt - 1e-12
-            elif not issue:
-                margin = 2.5 * doubt + self._tolerance(search, score) / 4
-            else:
-                margin = 1.5 * doubt if sweep.plan.exact and not sweep.full else 0.0
-            if lead < -margin:
-                return False
-        else:
-            search.rose_at = self.ledger.steps
-        search.best = Best(
-            sweep.plan, score, sweep.policy, stack(sweep.values), sweep.visits, sweep.estimate, issue
-        )
-        search.flawless = self._is_flawless(search, score)
-        return True
-
-    def _judge(self, search: Search, sweep: Round, cut_short: bool = False) -> Info:
+    def _end_round(self, search: Search, sweep: Round, cut_short: bool = False) -> Info:
         assert sweep.returns is not None
         score, track = Score.of(sweep.returns), next(t for t in search.tracks if t.name == sweep.plan.recipe)
-        issue = self._issue(search, sweep, track, score) or ("shortfall" if cut_short else "")
-        if not self._keep(search, sweep, issue) and not issue:
+        issue = self.judge.issue(search, sweep, track, score) or ("shortfall" if cut_short else "")
+        if not self.judge.keep(search, sweep, issue) and not issue:
             issue = "beaten"
         pairs = [sweep.layer(h).num_pairs for h in range(self.sim.horizon)]
         typical = int(np.mean([layer.legal.sum() for layer in sweep.layers]))
@@ -267,15 +158,19 @@ class Sweeper:
             sweep.plan.limit,
             sweep.plan.least,
         )
-        track.idle = track.idle + 1 if stuck and score.mean <= track.top + 2 * score.stderr else 0
-        track.plan, track.issue, track.top = (
-            dataclasses.replace(sweep.plan, typical=typical),
-            issue,
-            max(track.top, score.mean),
-        )
+        rose = score.mean > track.top + 2 * score.stderr + self.judge.tolerance(score)
+        track.idle = track.idle + 1 if stuck and not rose else 0
+        track.misfits = track.misfits + 1 if issue in ("blind", "residual") and not rose else 0
+        caution = self.judge.caution(sweep, track, score)
+        track.plan, track.issue = dataclasses.replace(sweep.plan, typical=typical, caution=caution), issue
+        track.top = max(track.top, score.mean)
+        if not sweep.plan.caution:
+            track.top_without_caution = max(track.top_without_caution, score.mean)
         track.cost = self.ledger.steps - sweep.began
         track.spent += track.cost
-        track.done = not issue or track.idle >= _PATIENCE
+        track.done = not issue or track.idle >= _PATIENCE * (1 + self.ledger.patient)
+        # More draws cannot mend a class that is too poor, though a class that learns its features may gain.
+        track.done |= track.misfits >= (_PATIENCE if self.recipes[track.name].effort > 1 else 2)
         search.round = None
         record = {
             "return_mean": score.mean,
@@ -290,7 +185,32 @@ class Sweeper:
             "failed": issue or None,
         }
         status, message = self._out_of_steps(search) if cut_short else self._carry_on(search)
+        if status not in (None, Status.CONVERGED):
+            self._compare_planner(search)
         return Info("verify", self.sim.horizon - 1, pairs[-1], record, status, message)
+
+    def planner(self, best: Best) -> Planner:
+        draws = self.settings.num_samples or (
+            1 if best.plan.deterministic else min(max(best.plan.most, 8), 256)
+        )
+        return Planner(
+            self.sim.for_users(), Bundle(self.recipes[best.plan.recipe].values), to_device(best.values), draws
+        )
+
+    def _compare_planner(self, search: Search) -> None:
+        """If the values promise far more than the policy gets, see whether the planner really gets it."""
+        best = search.best
+        assert best is not None
+        margin = max(self.pilot.span / 10, 3 * best.score.stderr)
+        if best.estimate - best.score.mean <= margin:
+            return
+        planner, steps = self.planner(best), min(self.ledger.remaining, max(self.ledger.steps // 10, 20_000))
+        episodes = min(steps // (self.sim.horizon * (1 + planner.steps_per_call)), 64) // self.sim.num_devices
+        if episodes * self.sim.num_devices >= 8:
+            score = Score.of(
+                run_episodes(self.ledger, self.sim, planner, episodes * self.sim.num_devices).returns
+            )
+            search.warnings = tuple(filter(None, [shortfall(best.score, score)]))
 
     def _carry_on(self, search: Search) -> tuple[Status | None, str]:
         """Begin the next round, or say why there is none."""
@@ -301,7 +221,7 @@ class Sweeper:
         converged = (Status.CONVERGED, "Every test passed along fresh episodes of the policy.")
         if not best.issue:
             rivals = [] if search.flawless and leader.trusted else [t for t in untried if t.eager]
-            plans = [self._first(search, t) for t in rivals]
+            plans = [self._first(t) for t in rivals]
             if not plans or self.ledger.remaining < 2 * self.ledger.steps:
                 return converged
             self._begin(search, plans[0])
@@ -310,16 +230,22 @@ class Sweeper:
             self.ledger.steps > max(_STALL_STEPS, _STALL_FACTOR * search.rose_at) and not self.ledger.patient
         )
         running = [t for t in search.tracks if t.plan is not None and not t.done]
-        # A new class gets its turn when the best one is blind, or has failed twice; the others trail the leader.
-        ripe = not running or best.issue == "blind" or sum(t.plan.index + 1 for t in running if t.plan) >= 2
-        if untried and ripe and self.ledger.remaining > leader.cost:
-            self._begin(search, self._first(search, untried[0]))
-            return None, ""
+        for track in untried:
+            # A new class gets its turn when nothing else helps, or once it is cheap beside the work so far.
+            plan = self._first(track)
+            cost = 2 * self.sim.horizon * plan.limit * self.sim.num_actions * plan.least
+            work = sum(t.spent * self.recipes[t.name].effort for t in search.tracks)
+            cheap = work >= cost * self.recipes[track.name].effort * (1 if track.eager else 2)
+            if (stalled or not running or best.issue == "blind" or cheap) and cost <= self.ledger.remaining:
+                self._begin(search, plan)
+                return None, ""
         if stalled or not running:
             return self._give_up(best)
-        for track in sorted(running, key=lambda t: t.spent * (1 if t is leader else 4)):
-            if (plan := self._next(track)) is not None:
-                self._begin(search, plan)
+        for track in sorted(
+            running, key=lambda t: t.spent * self.recipes[t.name].effort * (1 if t is leader else 8)
+        ):
+            if (larger := self._next(track)) is not None:
+                self._begin(search, larger)
                 return None, ""
         return self._out_of_steps(search)
 
@@ -328,9 +254,16 @@ class Sweeper:
         plan, recipe = track.plan, self.recipes[track.name]
         assert plan is not None
         step = 4 if plan.limit < 1024 else 2
+        if plan.shared and track.issue == "full" and (plan.limit >= recipe.max_sites or not self.pilot.whole):
+            # No pool will hold every state. A core set for each layer follows the states that matter there.
+            return self._first(track, share=False)
         if track.issue == "full":
             options = [(step, 1), (2, 1)]
-            plan = dataclasses.replace(plan, rationed=plan.limit >= 1024)
+            least = (
+                max(plan.least // 2, 8) if plan.exact and plan.least > 8 and plan.limit >= 512 else plan.least
+            )
+            least = self.settings.num_samples or least
+            plan = dataclasses.replace(plan, least=least, most=min(plan.most, 4 * least))
         elif plan.deterministic:
             options = [(2 if track.issue == "wide" else 1, 1)]
         elif plan.exact:
@@ -348,9 +281,9 @@ class Sweeper:
 
     def _give_up(self, best: Best) -> tuple[Status, str]:
         status = Status.CORE_FULL if best.issue == "full" else Status.STALLED
-        if best.issue in ("blind", "residual", "estimate"):
+        if best.issue in _MISFITS:
             status = Status(getattr(self.recipes[best.plan.recipe].values, "misfit_status", Status.POOR_FIT))
-        return status, f"The run did not converge, and its return has stopped rising. {_REMEDIES[best.issue]}"
+        return status, f"The run did not converge, and its return has stopped rising. {REMEDIES[best.issue]}"
 
     def _out_of_steps(self, search: Search) -> tuple[Status, str]:
         if search.best is not None and not search.best.issue:

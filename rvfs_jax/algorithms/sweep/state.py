@@ -1,12 +1,14 @@
-"""What a round carries from one step to the next."""
+"""What the sweep schedule carries from one step to the next."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from rvfs_jax.algorithms.scoring import Score
 from rvfs_jax.algorithms.sweep.archive import Archive
 from rvfs_jax.algorithms.sweep.plan import Plan
 from rvfs_jax.protocol import State
@@ -65,6 +67,8 @@ class Round:
 
     full: bool = False  # a failing pair was left out for lack of room
     noisy: bool = False  # a simulator taken for deterministic is not
+    draws: int = 0  # of the forward pass, where observations are merged
+    novel: int = 0  # those that were seen only once
     tests: int = 0
     failures: int = 0
     shortfall: float = 0.0  # what the policy may lose against the backups, over an episode
@@ -75,3 +79,50 @@ class Round:
 
     def layer(self, index: int) -> Layer:
         return self.layers[0 if self.plan.shared else index]
+
+
+@storable
+@dataclasses.dataclass
+class Best:
+    """The round with the best return so far."""
+
+    plan: Plan
+    score: Score
+    policy: PyTree
+    values: PyTree
+    visits: Visits | None
+    estimate: float
+    issue: str  # a key of `judge.REMEDIES`, or empty if it passed every test
+
+
+@storable
+@dataclasses.dataclass
+class Track:
+    """The rounds of one recipe."""
+
+    name: str
+    trusted: bool  # the pilot found that this class sees what actions do
+    eager: bool  # it gets a round before any other is believed
+    plan: Plan | None = None  # of its last round
+    issue: str = ""
+    cost: int = 0  # of its last round
+    spent: int = 0
+    top: float = -math.inf
+    top_without_caution: float = -math.inf
+    idle: int = 0  # rounds at its largest size without a rise
+    misfits: int = 0  # rounds running in which the class did not fit and the return did not rise
+    done: bool = False
+
+
+@storable
+@dataclasses.dataclass
+class Search:
+    """The state of the sweep schedule."""
+
+    tracks: list[Track]  # empty when the pilot has to look again
+    round: Round | None = None
+    best: Best | None = None
+    rose_at: int = 0  # the ledger's steps when the return last rose beyond doubt
+    flawless: bool = False  # every episode of the best policy got the highest return ever seen
+    notes: list[str] = dataclasses.field(default_factory=list)
+    warnings: tuple[str, ...] = ()

@@ -45,9 +45,11 @@ def score(bench: Bench, sweep: Round) -> None:
     ledger, sim, sizes = bench.ledger, bench.sim, bench.sizes
     sweep.policy = stack(sweep.policies)
     policy = Policy.of(ledger.key, sim, bench.recipe.policies, sweep.policy)
-    allowance = min((ledger.steps - sweep.began) / 10, ledger.remaining / 2) / sim.horizon
+    allowance = min(
+        max((ledger.steps - sweep.began) / 10 / sim.horizon, 128), ledger.remaining / 2 / sim.horizon
+    )
     first = run_episodes(ledger, sim, policy, sizes.batch, sizes.kept)
-    returns, sweep.visits = [first.returns], Visits(first.states, first.live)
+    returns, sweep.visits = [first.returns], Visits(first.states, np.asarray(first.live))
     if np.ptp(first.returns) > 0:
         for _ in range(int(min(allowance, 1 << 15)) // sizes.batch - 1):
             returns.append(run_episodes(ledger, sim, policy, sizes.batch, sizes.kept).returns)
@@ -101,9 +103,9 @@ def verify(bench: Bench, sweep: Round, layer: int) -> None:
     sampler = bench.sampler("verify", layer, states, params, plan.sites, sizes.chunk)
     most = affordable(bench, len(pairs), bench.sim.horizon - layer, 0.8)
     race(tally, sampler, min(plan.least, most), most, sweep.tolerance)
-    actions = np.asarray(
-        _act(bench.sim, bench.policies, sweep.policies[layer], pad(states, sizes.tested))
-    )[: len(first)]
+    actions = np.asarray(_act(bench.sim, bench.policies, sweep.policies[layer], pad(states, sizes.tested)))[
+        : len(first)
+    ]
     gaps, errors = tally.gaps(actions)
     sweep.shortfall += float(weights @ tally.loss(actions))
     sweep.clear_shortfall += float(weights @ np.maximum(-gaps - 4 * errors, 0).max(1))

@@ -1,0 +1,21 @@
+"""Default settings on simulators unlike the built-in ones. `scripts/tables.py suite` runs more seeds."""
+
+import jax
+import numpy as np
+import pytest
+
+import rvfs_jax as rvfs
+from suite import SUITE
+
+SLOW = {"noisy-grid"}
+
+
+@pytest.mark.parametrize("name", [name for name in SUITE if name not in SLOW])
+def test_defaults_come_within_two_percent_of_the_range(name, tmp_path):
+    env = SUITE[name]()
+    result = rvfs.train(jax.random.key(0), env)
+    rvfs.save(tmp_path / "policy", result.policy)
+    score = rvfs.evaluate(jax.random.key(1), env, rvfs.load(tmp_path / "policy"), episodes=20_000)
+    allowed = 0.02 * min(env.optimal_return - env.worst_return, np.abs(env.optimal_return))
+    assert result.status == "converged"
+    assert score.mean >= env.optimal_return - allowed - 3 * score.stderr
