@@ -21,6 +21,7 @@ class Examples(NamedTuple):
     features: Array  # [N, d]
     scores: Array  # [N, A] float32: backups, or 1 for the expert's action and 0 for the others
     known: Array  # [N, A] bool: false for an action that is illegal or was not scored; all false for padding
+    frame: PyTree = None  # the value class's, where the examples are its own core states
 
     def regrets(self) -> Array:
         """`[N, A]`: how far each action falls short of the best one; 0 where not known."""

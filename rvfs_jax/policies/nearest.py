@@ -32,7 +32,7 @@ class Nearest:
         return flatten(observation, sketch=True)
 
     def fit(self, key: Array, examples: Examples, previous: PyTree = None) -> PyTree:
-        index = neighbours.build(examples.features, examples.known.any(1))
+        index = neighbours.build(examples.features, examples.known.any(1), examples.frame)
         return {**index, "regrets": examples.regrets(), "known": examples.known}
 
     def scores(self, params: PyTree, features: Array) -> Array:

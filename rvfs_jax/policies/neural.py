@@ -24,7 +24,7 @@ class Neural(Network):
     warm_start: ClassVar[bool] = True
 
     def fit(self, key: Array, examples: Examples, previous: PyTree = None) -> PyTree:
-        features, _, known = examples
+        features, known = examples.features, examples.known
         starting, training = jax.random.split(key)
         scaling = self.scaling(features, known.any(1))
         x, regrets = self.inputs(scaling, features), examples.regrets()

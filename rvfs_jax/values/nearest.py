@@ -83,6 +83,8 @@ class Nearest:
         pairs, draws, _ = candidates.features.shape
         features, mask = candidates.features.reshape(pairs * draws, -1), candidates.live.ravel()
         frame = neighbours.metric(features, mask)
+        if draws > 1:
+            frame["scale"] /= _emphasis(neighbours.scaled(frame, candidates.features), candidates.live)
         points = jnp.where(mask[:, None], neighbours.scaled(frame, features), 0)
         if draws == 1:
             cover = neighbours.farthest(key, points, mask, capacity, limit, neighbours.SAME)
@@ -100,6 +102,19 @@ class Nearest:
         cover = neighbours.farthest(key, points, mask, capacity, limit, frame["noise"], least=limit // 4)
         size = jnp.minimum(limit, mask.sum(dtype=jnp.int32))
         return Selection(_share_out(cover, mask, capacity), size, cover.gaps.max() > frame["noise"], frame)
+
+
+def _emphasis(points: Array, live: Array) -> Array:
+    """`[d]` from `[P, n, d]`: up to 3.6 times the weight for a coordinate that pairs move and noise does not.
+
+    The others keep theirs, since a coordinate that is drawn afresh may still decide the reward.
+    """
+    points, count = jnp.where(live[..., None], points, 0), jnp.maximum(live.sum(dtype=jnp.float32), 1)
+    total = (points**2).sum((0, 1)) / count - (points.sum((0, 1)) / count) ** 2
+    both = (live[:, 1:] & live[:, :-1])[..., None]
+    within = (both * (points[:, 1:] - points[:, :-1]) ** 2).sum((0, 1)) / jnp.maximum(2 * both.sum(), 1)
+    share = jnp.where((total > 1e-6) & both.any(), jnp.minimum(within / total, 1), 0)
+    return jnp.sqrt(13 / (1 + 12 * share)).astype(jnp.float32)
 
 
 def _noise(distances: Array, mask: Array) -> Array:

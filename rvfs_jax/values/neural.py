@@ -87,10 +87,18 @@ class Neural(Network):
         frame, mask = data.frame, data.weights > 0
         scaling = self.scaling(data.features, mask) if frame is None else frame["scaling"]
         x = jnp.where(mask[:, None], self.inputs(scaling, data.features), 0)
-        shares, targets = (
-            data.weights / jnp.maximum(data.weights.sum(), 1e-30),
-            jnp.where(mask, data.targets, 0),
-        )
+        params: dict[str, PyTree] = {"scaling": scaling}
+        targets, shares = data.targets, data.weights
+        if frame is not None:
+            # A network shrinks towards the mean on unseen draws, and that would compound over the layers.
+            # So pair means are regressed on the embedding, the network fits what is left on two thirds of
+            # the draws, and the last third corrects its means.
+            embedded = jax.vmap(self.apply, (None, 0))(frame["encoder"], x)
+            by_pair = data._replace(features=embedded, frame=frame["linear"])
+            linear = whitening.fit(by_pair)
+            held = jnp.tril(data.pairs[:, None] == data.pairs).sum(1) % 3 == 0
+            targets, shares = targets - Linear().predict(linear, embedded), shares * ~held
+        shares, targets = shares / jnp.maximum(shares.sum(), 1e-30), jnp.where(mask, targets, 0)
         level = matmul(shares, targets)
         unit = jnp.abs(jnp.where(mask, targets - level, 0)).max()
         y = (targets - level) / jnp.maximum(unit, 1e-30)
@@ -100,29 +108,25 @@ class Neural(Network):
 
         weights = self.init(starting, x.shape[1], 1, None if frame is None else frame["encoder"]["trunk"])
         weights = self.train(training, weights, loss, shares, 64)
-        params = {"scaling": scaling, "weights": weights, "level": level, "unit": unit}
+        params |= {"weights": weights, "level": level, "unit": unit}
+        if frame is not None:
+            left = targets - level - unit * jax.vmap(self.apply, (None, 0))(weights, x)[:, 0]
+            correction = whitening.fit(by_pair._replace(targets=left, weights=3 * data.weights * held))
+            linear["theta"] += correction["theta"]
+            params |= {"encoder": frame["encoder"], "linear": linear}
         if self.width_method == "lagrangian":
-            return {**params, "core": x, "core_weights": data.weights}
-        if frame is None:
-            learnt = jax.vmap(self.trunk, (None, 0))(weights, x)
-            return {
-                **params,
-                "linear": Linear(ridge=_RIDGE, normalise=False).fit(
-                    key, data._replace(features=_with_one(learnt))
-                ),
-            }
-        learnt = jax.vmap(self.apply, (None, 0))(frame["encoder"], x)
-        return {
-            **params,
-            "encoder": frame["encoder"],
-            "linear": whitening.fit(data._replace(features=learnt, frame=frame["linear"])),
-        }
+            params |= {"core": x, "core_weights": data.weights}
+        elif frame is None:
+            learnt = _with_one(jax.vmap(self.trunk, (None, 0))(weights, x))
+            params["linear"] = Linear(ridge=_RIDGE, normalise=False).fit(key, data._replace(features=learnt))
+        return params
 
     def predict(self, params: PyTree, features: Array) -> Array:
-        return (
-            params["level"]
-            + params["unit"] * self.apply(params["weights"], self.inputs(params["scaling"], features))[0]
-        )
+        x = self.inputs(params["scaling"], features)
+        value = params["level"] + params["unit"] * self.apply(params["weights"], x)[0]
+        if "encoder" in params:
+            value += Linear().predict(params["linear"], self.apply(params["encoder"], x))
+        return value
 
     def width(self, params: PyTree, features: Array, weights: Array, radius: ArrayLike) -> Array:
         x = jnp.where(weights[:, None] > 0, self.inputs(params["scaling"], features), 0)

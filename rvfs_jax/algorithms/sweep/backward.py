@@ -40,14 +40,13 @@ def _fit_policy(
     sim: Simulator,
     policies: Bundle[Any],
     states: State,
-    scores: Array,
-    known: Array,
+    examples: Examples,
     previous: PyTree,
     act: bool,
 ) -> tuple[PyTree, Array | None]:
     family = policies.value
     features = jax.vmap(lambda x: family.features(sim.observe(x)))(states)
-    params = family.fit(key, Examples(features, scores, known), previous)
+    params = family.fit(key, examples._replace(features=features), previous)
     if not act:
         return params, None
     return params, jax.vmap(lambda f, x: greedy(family.scores(params, f), sim.legal(x)))(features, states)
@@ -106,9 +105,10 @@ def backward(bench: Bench, sweep: Round, layer: int) -> None:
         bench.ledger.next_key(), bench.sim, bench.values, np.int32(layer), *data
     )
     if bench.recipe.direct:
-        labels = (padded(_relative(tally), plan.sites, np.float32), padded(here.legal, plan.sites))
+        scores, known = padded(_relative(tally), plan.sites, np.float32), padded(here.legal, plan.sites)
+        examples = Examples(None, scores, known, here.frame)  # type: ignore[arg-type]
         sweep.policies[layer], _ = _fit_policy(
-            bench.ledger.next_key(), bench.sim, bench.policies, data[0], *labels, None, False
+            bench.ledger.next_key(), bench.sim, bench.policies, data[0], examples, None, False
         )
     else:
         sweep.contenders[layer] = contenders(tally)
@@ -149,9 +149,10 @@ def clone(bench: Bench, sweep: Round, layer: int) -> None:
     tally.add(known, sampler(known & (known.sum(1) > 1)[:, None], 0, draws, np.zeros(plan.episodes)), draws)
 
     warm = layer > 0 and getattr(bench.recipe.policies, "warm_start", False)
-    labels = (_relative(tally).astype(np.float32), known, sweep.policies[layer - 1] if warm else None)
+    examples = Examples(None, _relative(tally).astype(np.float32), known)  # type: ignore[arg-type]
+    previous = sweep.policies[layer - 1] if warm else None
     sweep.policies[layer], actions = _fit_policy(
-        bench.ledger.next_key(), sim, bench.policies, states, *labels, True
+        bench.ledger.next_key(), sim, bench.policies, states, examples, previous, True
     )
     if layer + 1 < sim.horizon and len(live):
         sweep.cloning = bench.advance("clone", layer, states, np.asarray(actions))

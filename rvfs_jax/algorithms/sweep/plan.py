@@ -163,6 +163,8 @@ def first_plan(
         )
     else:
         sites, least = recipe.sites, recipe.draws
+        while recipe.pointwise and sites < 128 and 4 * sites * pairs * least <= floor:
+            sites *= 2
         if 2 * sites * pairs * least < floor:
             least = _power(floor / (sites * pairs) + 1)
     if settings.num_regression and not (pilot.exact or recipe.pointwise):

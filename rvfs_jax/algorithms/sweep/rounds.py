@@ -160,7 +160,8 @@ class Sweeper:
         )
         rose = score.mean > track.top + 2 * score.stderr + self.judge.tolerance(score)
         track.idle = track.idle + 1 if stuck and not rose else 0
-        track.misfits = track.misfits + 1 if issue in ("blind", "residual") and not rose else 0
+        misfit = (issue == "blind" and not rose) or (issue == "residual" and not (rose and track.plan))
+        track.misfits = track.misfits + 1 if misfit else 0
         caution = self.judge.caution(sweep, track, score)
         track.plan, track.issue = dataclasses.replace(sweep.plan, typical=typical, caution=caution), issue
         track.top = max(track.top, score.mean)
