@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -26,9 +26,10 @@ class _Static:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        self._key: object
         try:
             hash(value)
-            self._key: Hashable = (type(value), value)
+            self._key = (type(value), value)
         except TypeError:
             self._key = id(value)
         self._hash = hash(self._key)

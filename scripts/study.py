@@ -1,10 +1,11 @@
-"""What the benchmark scripts share: their options, one measured run, and tables as CSV and Markdown."""
+"""What the benchmark scripts share: their options, one measured run, tables as CSV and Markdown, and plots."""
 
 import argparse
 import concurrent.futures
 import csv
 import multiprocessing
 import resource
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 import rvfs_jax as rvfs
 
@@ -103,3 +106,36 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
         writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
         writer.writeheader()
         writer.writerows(rows)
+
+
+def figure(panels: int, columns: int = 4) -> tuple[Figure, list[Axes]]:
+    columns = min(columns, panels)
+    rows = -(-panels // columns)
+    page = Figure((3.4 * columns + 0.6, 2.9 * rows + 0.4), layout="constrained", dpi=110)
+    axes = [page.add_subplot(rows, columns, index + 1) for index in range(panels)]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(color="0.92")
+        panel.set_axisbelow(True)
+    return page, axes
+
+
+def curve(panel: Axes, rows: Iterable[Row], x: str, y: str, **style: Any) -> None:
+    """The mean of `y` at each `x`, in a band from the least to the largest."""
+    found = {at: [row[y] for row in same] for (at,), same in sorted(groups(rows, x).items())}
+    mean, low, high = ([f(values) for values in found.values()] for f in (np.mean, min, max))
+    (line,) = panel.plot(list(found), mean, **{"marker": "o", "markersize": 4, **style})
+    panel.fill_between(list(found), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+
+
+def first_round(key: jax.Array, env: Any, algorithm: Any, **settings: Any) -> rvfs.Result:
+    """Train until one policy has been scored, and stop as Ctrl-C would."""
+    return rvfs.train(key, env, algorithm, callback=lambda _: signal.raise_signal(signal.SIGINT), **settings)
+
+
+def run_parts(name: str, parts: dict[str, Callable[[argparse.Namespace], list[Row]]], args: argparse.Namespace) -> None:
+    args.out.mkdir(parents=True, exist_ok=True)
+    for part in args.only:
+        print(f"\n{part}: {hardware()}, {args.key_kind} keys\n")
+        rows = [{**row, "hardware": hardware(), "key_kind": args.key_kind} for row in parts[part](args)]
+        write_csv(args.out / f"{name}-{part}.csv", rows)

@@ -37,6 +37,25 @@ def test_backup_takes_the_mean_over_outcomes_and_not_the_luckiest():
     np.testing.assert_allclose(found, [0.6, 0.5], atol=4 * 0.5 / 100)
 
 
+def test_backup_in_chunks_makes_exactly_its_draws_in_bounded_memory():
+    class Wide(Counted):
+        def observe(self, state):
+            return jnp.full(1 << 16, state)
+
+    env, traces = Wide(Fork()), []
+
+    def value(obs):
+        traces.append(obs)
+        return env.value(obs[0])
+
+    found = np.asarray(rvfs.backup(KEY, env, value, env.init(KEY), 1000))
+    np.testing.assert_allclose(found, [0.6, 0.5], atol=4 * 0.5 / 1000**0.5)
+    assert found[0] == pytest.approx(0.6) and env.transitions == 2000 and len(traces) == 1
+    lock = rvfs_envs.make("lock", horizon=100)
+    huge = jax.jit(lambda key: rvfs.backup(key, lock, jnp.sum, lock.init(key), 10**8)).lower(KEY).compile()
+    assert huge.memory_analysis().temp_size_in_bytes < 1 << 29
+
+
 def test_a_terminal_state_is_worth_nothing_and_pays_nothing():
     env = KeepsPaying()
     np.testing.assert_array_equal(rvfs.backup(KEY, env, lambda obs: 100.0, env.init(KEY), 3), [1, 1])

@@ -1,4 +1,4 @@
-"""Default settings on simulators unlike the built-in ones. `scripts/tables.py suite` runs more seeds."""
+"""Default settings on simulators unlike the built-in ones. `scripts/tables.py --only suite` runs more seeds."""
 
 import jax
 import numpy as np
@@ -7,10 +7,8 @@ import pytest
 import rvfs_jax as rvfs
 from suite import SUITE
 
-SLOW = {"noisy-grid"}
 
-
-@pytest.mark.parametrize("name", [name for name in SUITE if name not in SLOW])
+@pytest.mark.parametrize("name", SUITE)
 def test_defaults_come_within_two_percent_of_the_range(name, tmp_path):
     env = SUITE[name]()
     result = rvfs.train(jax.random.key(0), env)

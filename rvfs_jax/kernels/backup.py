@@ -10,6 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
+from rvfs_jax.pytrees import nbytes
+
+_CHUNK_BYTES = 1 << 26
+"""`backup` holds no more than this of draws at once."""
 
 
 def _check_samples(num_samples: int) -> None:
@@ -70,7 +74,7 @@ def backup(
     """Estimate `P[V](x, a) = E[r + V(x') | x, a]` for every action, by the mean of fresh draws.
 
     The estimate is unbiased and its error falls as `num_samples ** -0.5`. A terminal `x'` is worth 0,
-    whatever `value_fn` says.
+    whatever `value_fn` says. Draws are made 64 MiB at a time, so memory does not grow with `num_samples`.
 
     Args:
         key: the random key.
@@ -87,7 +91,22 @@ def backup(
     >>> float(backup(key, env, lambda obs: 0.0, env.init(key), 16).max())
     1.0
     """
-    return mean_backup(*draw_actions(key, Simulator.of(env), state, num_samples), value_fn)
+    _check_samples(num_samples)
+    sim, state = Simulator.of(env), as_arrays(state)
+    each = sim.num_actions * nbytes(jax.eval_shape(sim.step, key, state, jnp.int32(0)))
+    size = max(_CHUNK_BYTES // each, 1)
+    if num_samples <= size:
+        return mean_backup(*draw_actions(key, sim, state, num_samples), value_fn)
+
+    value_once = jax.jit(value_fn)  # The last chunk may be shorter, and must not trace it again.
+
+    def share(index: ArrayLike, count: int) -> Array:
+        draws = draw_actions(jax.random.fold_in(key, index), sim, state, count)
+        return mean_backup(*draws, value_once) * (count / num_samples)
+
+    chunks, rest = divmod(num_samples, size)
+    total = jax.lax.map(lambda index: share(index, size), jnp.arange(chunks)).sum(0)
+    return total + share(chunks, rest) if rest else total
 
 
 def greedy(scores: Array, legal: ArrayLike | None = None) -> Array:

@@ -36,7 +36,8 @@ def confidence_width(
         width(x, a) = max |P[f](x, a) - P[V](x, a)|   over f in the class with
         sum over core pairs of the mean of (f - V)^2 on that pair's next states <= radius^2
 
-    One batch of draws serves every `f`. RVFS adds `(x, a)` to the core set if its width is too large.
+    One batch of draws, held in memory whole, serves every `f`.
+    RVFS adds `(x, a)` to the core set if its width is too large.
 
     Args:
         key: the random key.

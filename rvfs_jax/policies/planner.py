@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvfs_jax.kernels.backup import draw_actions, greedy, mean_backup
+from rvfs_jax.kernels.backup import backup, draw_actions, greedy, mean_backup
 from rvfs_jax.protocol import Observation, Simulator, State, Transition
 from rvfs_jax.pytrees import Bundle, PyTree, take
 
@@ -46,14 +46,18 @@ class Planner:
     def look(self, key: Array, state: State, layer: ArrayLike) -> tuple[Array, Array, Transition]:
         """The action, the backups `[A]` and the draws `[A, num_samples]` that they came from."""
         draws, legal = draw_actions(key, self.sim, state, self.num_samples)
-        backups = scores = mean_backup(draws, legal, lambda x: self.value(x, jnp.asarray(layer) + 1))
+        backups = mean_backup(draws, legal, lambda x: self.value(x, jnp.asarray(layer) + 1))
+        return self._choose(backups, legal, layer), backups, draws
+
+    def _choose(self, backups: Array, legal: Array, layer: ArrayLike) -> Array:
         if self.rounding is not None:
-            scores = jnp.ceil(backups / self.rounding[0] + self.rounding[1][layer])
-        return greedy(scores, legal), backups, draws
+            backups = jnp.ceil(backups / self.rounding[0] + self.rounding[1][layer])
+        return greedy(backups, legal)
 
     @jax.jit
     def __call__(self, key: Array, state: State, layer: ArrayLike) -> Array:
-        return self.look(key, state, layer)[0]
+        backups = backup(key, self.sim, lambda x: self.value(x, jnp.asarray(layer) + 1), state, self.num_samples)
+        return self._choose(backups, self.sim.legal(state), layer)
 
     def __repr__(self) -> str:
         return f"Planner(horizon={self.sim.horizon}, num_samples={self.num_samples})"

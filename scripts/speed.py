@@ -1,0 +1,251 @@
+"""Speed, beside the bare simulator in the same process.
+
+kernels  steps a second of each kernel, by batch size
+rate     a whole warm `train` on the noisy lock, and where its steps and time go
+tenfold  time and memory for ten times the draws or episodes
+devices  four devices against one
+seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
+many     64 seeds of `lock`, H = 100
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import study
+
+import rvfs_envs
+import rvfs_jax as rvfs
+
+
+def noisy_lock(quick: bool) -> Any:
+    return rvfs_envs.make("lock", 3, distractors=4) if quick else rvfs_envs.make("lock", 100, distractors=100)
+
+
+def rate_of(key: jax.Array, env: Any, work: Callable[..., Any], steps: int, batch: int, least: int) -> float:
+    """Steps a second of `jit(vmap(work))`, where one example takes `steps`, over at least `least` steps."""
+    keys = jax.random.split(key, max(batch // steps, 1))
+    states, compiled = jax.jit(jax.vmap(env.init))(keys), jax.jit(jax.vmap(work))
+    calls = max(least // (len(keys) * steps), 1)
+
+    def repeat() -> Any:
+        for _ in range(calls):
+            out = compiled(keys, states)
+        return out
+
+    return calls * len(keys) * steps / study.best_seconds(repeat)
+
+
+def bare(env: Any) -> Callable[..., Any]:
+    def step(key: jax.Array, state: Any) -> Any:
+        state, reward = env.step(key, state, jnp.int32(0))
+        return state, reward, env.observe(state)
+
+    return step
+
+
+def batch_sizes(quick: bool) -> list[int]:
+    return [160] if quick else [160 * 4**n for n in range(5 if jax.default_backend() == "cpu" else 7)]
+
+
+def kernels(args: argparse.Namespace) -> list[study.Row]:
+    env, key, linear = noisy_lock(args.quick), jax.random.key(0, impl=args.key_kind), rvfs.values.Linear()
+    seen = jax.vmap(lambda k: env.observe(env.init(k)))(jax.random.split(key, 32))
+    params = jax.jit(linear.fit)(key, rvfs.values.Regression.of(seen[None], seen[None, :, 0]))
+    each = 4 * env.num_actions
+
+    def policy(obs: jax.Array, layer: jax.Array, legal: Any = None) -> jax.Array:
+        return jnp.argmax(obs[: env.num_actions])
+
+    def draw(key: jax.Array, state: Any) -> Any:
+        return rvfs.draw(key, env, jax.tree.map(lambda x: x[None], state), jnp.zeros(1, int), 4)
+
+    works = {
+        "bare simulator": (bare(env), 1),
+        "draw": (draw, 4),
+        "backup": (lambda k, s: rvfs.backup(k, env, lambda x: linear.predict(params, x), s, 4), each),
+        "confidence_width": (lambda k, s: rvfs.confidence_width(k, env, linear, params, s, 4), each),
+        "rollout": (lambda k, s: rvfs.rollout(k, env, policy, s).rewards.sum(), env.horizon),
+    }
+    sizes, rows = batch_sizes(args.quick), []
+    page, (panel,) = study.figure(1)
+    study.print_row("Steps a second, at this many a call", *(f"{size:,}" for size in sizes), head=True)
+    for name, (work, steps) in works.items():
+        with jax.profiler.TraceAnnotation(name):
+            rates = [rate_of(key, env, work, steps, size, 1 if args.quick else 100_000) for size in sizes]
+        rows += [{"kernel": name, "batch": n, "rate": rate} for n, rate in zip(sizes, rates, strict=True)]
+        study.print_row(name, *(f"{rate:,.0f}" for rate in rates))
+        panel.loglog(sizes, rates, marker="o", markersize=4, label=name)
+    panel.set(xlabel="simulator steps a call", ylabel="steps a second")
+    page.set_size_inches(6.5, 3.4)
+    page.legend(loc="outside right center", frameon=False)
+    page.savefig(args.out / "speed-kernels.png")
+    return rows
+
+
+def rate(args: argparse.Namespace) -> list[study.Row]:
+    env, key = noisy_lock(args.quick), jax.random.key(0, impl=args.key_kind)
+    cold, warm, limits = rvfs.train(key, env), [], []
+    for _ in range(1 if args.quick else 3):  # In turns, so that both see the same load.
+        least = 1 if args.quick else 100_000
+        limits.append(max(rate_of(key, env, bare(env), 1, size, least) for size in batch_sizes(args.quick)))
+        with jax.profiler.TraceAnnotation("train"):
+            warm.append(rvfs.train(key, env))
+    best, limit = min(warm, key=lambda result: result.seconds), max(limits)
+    rows = [{"phase": "all", "steps": best.simulator_steps, "seconds": best.seconds}]
+    for phase, seconds in best.seconds_by_phase.items():
+        rows.append({"phase": phase, "steps": best.steps_by_phase.get(phase, 0), "seconds": seconds})
+    study.print_row("Phase", "Steps", "Seconds", "Share of the bare rate", head=True)
+    for row in rows:
+        row |= {"bare_rate": limit, "share": row["steps"] / row["seconds"] / limit}
+        study.print_row(row["phase"], f"{row['steps']:,}", f"{row['seconds']:.2f}", f"{row['share']:.2f}")
+    print(
+        f"\nThe bare simulator makes {limit:,.0f} steps a second. The first run took {cold.seconds:.1f} s, of "
+        f"which {cold.compile_seconds:.1f} s compiling. The second compiled for {warm[0].compile_seconds} s."
+    )
+    return rows
+
+
+def at_scale(what: str, count: int, kind: str, quick: bool) -> study.Row:
+    env = noisy_lock(True) if quick else rvfs_envs.make("lock", 20, distractors=30)
+    key, state = jax.random.key(0, impl=kind), env.init(jax.random.key(0))
+    backup = jax.jit(lambda key: rvfs.backup(key, env, jnp.sum, state, count))
+
+    def policy(obs: jax.Array, layer: jax.Array, legal: Any = None) -> jax.Array:
+        return jnp.argmax(obs[: env.num_actions])
+
+    def work() -> Any:
+        if what == "backup":
+            return backup(key)
+        if what == "evaluate":
+            return rvfs.evaluate(key, env, policy, count)
+        return study.first_round(key, env, rvfs.RVFS(rvfs.values.Linear(), **{what: count}), max_steps=10**9)
+
+    seconds = study.best_seconds(work, 1 if quick else 2)
+    return {"what": what, "count": count, "seconds": seconds, "peak_gib": study.peak_gib()}
+
+
+def tenfold(args: argparse.Namespace) -> list[study.Row]:
+    counts = {"num_samples": 128, "clone_episodes": 20_000, "backup": 150_000, "evaluate": 80_000}
+    counts = {"backup": 10} if args.quick else counts
+    tasks = [(what, n * times, args.key_kind, args.quick) for what, n in counts.items() for times in (1, 10)]
+    rows = [at_scale(*task) for task in tasks] if args.quick else list(study.in_new_processes(at_scale, tasks))
+    study.print_row("What grows", "From", "Seconds", "Ratio", "Process peak, GiB", head=True)
+    for small, large in zip(rows[::2], rows[1::2], strict=True):
+        study.print_row(
+            f"`{small['what']}`",
+            f"{small['count']:,}",
+            f"{small['seconds']:.1f} to {large['seconds']:.1f}",
+            f"{large['seconds'] / small['seconds']:.1f}",
+            f"{small['peak_gib']:.2f} to {large['peak_gib']:.2f}",
+        )
+    return rows
+
+
+class ByDevice:
+    """An environment that counts its steps by the device that computes them; "all" if each one does."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.steps = env, collections.Counter[str]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Any:
+        def add(device: np.ndarray, marks: np.ndarray) -> None:
+            self.steps["all" if device < 0 else str(device)] += marks.size
+
+        @jax.custom_batching.custom_vmap
+        def count(device: jax.Array, marks: jax.Array) -> jax.Array:
+            jax.debug.callback(add, device, marks)
+            return marks
+
+        count.def_vmap(lambda size, batched, device, marks: (count(device, marks), batched[1]))
+        try:
+            device = jax.lax.axis_index("draws")
+        except NameError:  # Not inside a sharded map.
+            device = jnp.int32(-1)
+        count(device, jax.random.key_data(key)[0])
+        return self.env.step(key, state, action)
+
+
+def on_devices(count: int, quick: bool) -> study.Row:
+    env = ByDevice(rvfs_envs.make("random-mdp", 2 if quick else 10))
+    result, row = study.run(env.env, 0, "threefry2x32", devices=count)
+    if not quick:
+        assert rvfs.train(jax.random.key(0), env, devices=count).simulator_steps == result.simulator_steps
+        jax.effects_barrier()
+    shares = {device: round(steps / result.simulator_steps, 3) for device, steps in sorted(env.steps.items())}
+    return {"devices": result.devices, **row, "optimum": env.optimal_return, "shares": shares}
+
+
+def devices(args: argparse.Namespace) -> list[study.Row]:
+    flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+    on_host = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags} if jax.device_count() < 4 else {}
+    with mock.patch.dict(os.environ, on_host):
+        rows = list(study.in_new_processes(on_devices, [(n, args.quick) for n in ((4,) if args.quick else (1, 4))]))
+    study.print_row("CPU devices" if on_host else "Devices", "Return", "s.e.", "Optimum", "Steps", "Shares", head=True)
+    for row in rows:
+        figures = (f"{row[name]:.3f}" for name in ("return", "stderr", "optimum"))
+        study.print_row(row["devices"], *figures, f"{row['steps']:,}", row["shares"])
+    return rows
+
+
+def seeds(args: argparse.Namespace) -> list[study.Row]:
+    count, task = (1, ["deep-sea", "--horizon", "2"]) if args.quick else (8, ["lock", "--horizon", "25"])
+
+    def command(cache: Path, *flags: Any) -> float:
+        began, argv = time.perf_counter(), [sys.executable, "-m", "rvfs_jax", "train", *task, *map(str, flags)]
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+        subprocess.run(argv, env=environment, check=True, capture_output=True)
+        return time.perf_counter() - began
+
+    rows = []
+    study.print_row("Cache", f"{count} commands, s", "One command, s", "Ratio", head=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("cold",) if args.quick else ("cold", "warm"):
+            apart = sum(command(Path(folder, str(seed)), "--seed", seed) for seed in range(count))
+            together = command(Path(folder, "0" if args.quick else "all"), "--seeds", count)
+            rows.append({"cache": cache, "apart": apart, "together": together, "ratio": apart / together})
+            study.print_row(cache, f"{apart:.0f}", f"{together:.0f}", f"{apart / together:.1f}")
+    return rows
+
+
+def many(args: argparse.Namespace) -> list[study.Row]:
+    env = noisy_lock(True) if args.quick else rvfs_envs.make("lock", 100)
+    keys = jax.random.split(jax.random.key(0, impl=args.key_kind), 2 if args.quick else 64)
+    began = time.perf_counter()
+    results = rvfs.train_seeds(keys, env)
+    seconds, rows = time.perf_counter() - began, []
+    for seed, result in enumerate(results):
+        score = rvfs.evaluate(jax.random.key(1_000_000 + seed, impl=args.key_kind), env, result.policy)
+        figures = {"return": score.mean, "stderr": score.stderr, "steps": result.simulator_steps}
+        rows.append({"run": seed, **figures, "seconds_for_all": seconds})
+    returns, steps = ([row[name] for row in rows] for name in ("return", "steps"))
+    print(f"{len(rows)} seeds in {seconds:.0f} s: return {study.spread(returns)}, steps {study.spread(steps, ',.0f')}")
+    return rows
+
+
+def main(argv: list[str] | None = None) -> None:
+    parts = {part.__name__: part for part in (kernels, rate, tenfold, devices, seeds, many)}
+    parser = study.options(__doc__, parts)
+    parser.add_argument("--trace", type=Path, help="write a profiler trace of this process to this folder")
+    args = parser.parse_args(argv)
+    with jax.profiler.trace(args.trace, create_perfetto_trace=True) if args.trace else contextlib.nullcontext():
+        study.run_parts("speed", parts, args)
+
+
+if __name__ == "__main__":
+    main()
