@@ -125,13 +125,13 @@ def row(name, env, algorithm, seeds, episodes):
     return results
 
 
-def main():
+def main(argv=None):
     names = ["exo", "simgolf", "decoders", "rounding"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="small problems and one seed")
     parser.add_argument("--seeds", type=int)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     quick = args.quick
     seeds, episodes = args.seeds or (1 if quick else 5), 1000 if quick else 4000
     few = {"num_decoders": 8} if quick else {}

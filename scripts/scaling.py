@@ -57,7 +57,9 @@ def backup_errors(args: argparse.Namespace) -> list[study.Row]:
     page, panels = study.figure(3)
     draws = [row["draws"] for row in rows]
     study.print_row("`backup`", "Fitted exponent in N_sim", "Expected", head=True)
-    for panel, name, expected in zip(panels, ("error", "seconds", "bytes"), (-0.5, 1, "1, then 0"), strict=True):
+    for panel, name, expected in zip(
+        panels, ("error", "seconds", "bytes"), (-0.5, 1, "1, then 0"), strict=True
+    ):
         tail = slice(None if name == "error" else -3, None)  # Small calls are all overhead.
         slope = study.exponent(draws[tail], [row[name] for row in rows][tail])
         study.curve(panel, rows, "draws", name)
@@ -144,7 +146,9 @@ def problem_sizes(args: argparse.Namespace) -> list[study.Row]:
             PROBLEMS[axis][3],
         )
         study.curve(panel, solved, "size", "steps_to_solve")
-        panel.set(xscale="log", yscale="log", xlabel=axis, ylabel="steps to solve", title=f"exponent {slope:.2f}")
+        panel.set(
+            xscale="log", yscale="log", xlabel=axis, ylabel="steps to solve", title=f"exponent {slope:.2f}"
+        )
     page.savefig(args.out / "scaling-problems.png")
     return rows
 

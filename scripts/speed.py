@@ -141,7 +141,9 @@ def tenfold(args: argparse.Namespace) -> list[study.Row]:
     counts = {"num_samples": 128, "clone_episodes": 20_000, "backup": 150_000, "evaluate": 80_000}
     counts = {"backup": 10} if args.quick else counts
     tasks = [(what, n * times, args.key_kind, args.quick) for what, n in counts.items() for times in (1, 10)]
-    rows = [at_scale(*task) for task in tasks] if args.quick else list(study.in_new_processes(at_scale, tasks))
+    rows = (
+        [at_scale(*task) for task in tasks] if args.quick else list(study.in_new_processes(at_scale, tasks))
+    )
     study.print_row("What grows", "From", "Seconds", "Ratio", "Process peak, GiB", head=True)
     for small, large in zip(rows[::2], rows[1::2], strict=True):
         study.print_row(
@@ -195,8 +197,12 @@ def devices(args: argparse.Namespace) -> list[study.Row]:
     flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
     on_host = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags} if jax.device_count() < 4 else {}
     with mock.patch.dict(os.environ, on_host):
-        rows = list(study.in_new_processes(on_devices, [(n, args.quick) for n in ((4,) if args.quick else (1, 4))]))
-    study.print_row("CPU devices" if on_host else "Devices", "Return", "s.e.", "Optimum", "Steps", "Shares", head=True)
+        rows = list(
+            study.in_new_processes(on_devices, [(n, args.quick) for n in ((4,) if args.quick else (1, 4))])
+        )
+    study.print_row(
+        "CPU devices" if on_host else "Devices", "Return", "s.e.", "Optimum", "Steps", "Shares", head=True
+    )
     for row in rows:
         figures = (f"{row[name]:.3f}" for name in ("return", "stderr", "optimum"))
         study.print_row(row["devices"], *figures, f"{row['steps']:,}", row["shares"])
@@ -207,7 +213,10 @@ def seeds(args: argparse.Namespace) -> list[study.Row]:
     count, task = (1, ["deep-sea", "--horizon", "2"]) if args.quick else (8, ["lock", "--horizon", "25"])
 
     def command(cache: Path, *flags: Any) -> float:
-        began, argv = time.perf_counter(), [sys.executable, "-m", "rvfs_jax", "train", *task, *map(str, flags)]
+        began, argv = (
+            time.perf_counter(),
+            [sys.executable, "-m", "rvfs_jax", "train", *task, *map(str, flags)],
+        )
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
         subprocess.run(argv, env=environment, check=True, capture_output=True)
         return time.perf_counter() - began
@@ -234,7 +243,9 @@ def many(args: argparse.Namespace) -> list[study.Row]:
         figures = {"return": score.mean, "stderr": score.stderr, "steps": result.simulator_steps}
         rows.append({"run": seed, **figures, "seconds_for_all": seconds})
     returns, steps = ([row[name] for row in rows] for name in ("return", "steps"))
-    print(f"{len(rows)} seeds in {seconds:.0f} s: return {study.spread(returns)}, steps {study.spread(steps, ',.0f')}")
+    print(
+        f"{len(rows)} seeds in {seconds:.0f} s: return {study.spread(returns)}, steps {study.spread(steps, ',.0f')}"
+    )
     return rows
 
 
@@ -243,7 +254,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = study.options(__doc__, parts)
     parser.add_argument("--trace", type=Path, help="write a profiler trace of this process to this folder")
     args = parser.parse_args(argv)
-    with jax.profiler.trace(args.trace, create_perfetto_trace=True) if args.trace else contextlib.nullcontext():
+    with (
+        jax.profiler.trace(args.trace, create_perfetto_trace=True) if args.trace else contextlib.nullcontext()
+    ):
         study.run_parts("speed", parts, args)
 
 

@@ -22,13 +22,16 @@ import rvfs_jax as rvfs
 Row = dict[str, Any]
 
 
-def options(description: str | None, parts: Iterable[str] = ()) -> argparse.ArgumentParser:
+def options(
+    description: str | None, parts: Iterable[str] = (), key_kind: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     if parts := list(parts):
         parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for CSV and plots")
-    parser.add_argument("--key-kind", choices=["threefry2x32", "philox4x32"], default="threefry2x32")
+    if key_kind:
+        parser.add_argument("--key-kind", choices=["threefry2x32", "philox4x32"], default="threefry2x32")
     return parser
 
 
@@ -133,7 +136,9 @@ def first_round(key: jax.Array, env: Any, algorithm: Any, **settings: Any) -> rv
     return rvfs.train(key, env, algorithm, callback=lambda _: signal.raise_signal(signal.SIGINT), **settings)
 
 
-def run_parts(name: str, parts: dict[str, Callable[[argparse.Namespace], list[Row]]], args: argparse.Namespace) -> None:
+def run_parts(
+    name: str, parts: dict[str, Callable[[argparse.Namespace], list[Row]]], args: argparse.Namespace
+) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for part in args.only:
         print(f"\n{part}: {hardware()}, {args.key_kind} keys\n")

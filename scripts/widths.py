@@ -27,7 +27,9 @@ class Identity(nn.Module):
 
 def affine_problem(rng: np.random.Generator, queries: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Core draws `[pairs, n, d]`, query draws `[queries, n, d]` and the exact widths at radius 1."""
-    core, query = (rng.normal(size=(n, 1, 6)) * s + rng.normal(size=(n, 16, 6)) / 3 for n, s in ((8, 1), (queries, 2)))
+    core, query = (
+        rng.normal(size=(n, 1, 6)) * s + rng.normal(size=(n, 16, 6)) / 3 for n, s in ((8, 1), (queries, 2))
+    )
     rows, means = (np.concatenate([x, np.ones((len(x), 1))], 1) for x in (core.reshape(-1, 6), query.mean(1)))
     return core, query, np.sqrt((means * np.linalg.solve(rows.T @ rows / 16, means.T).T).sum(1))
 
@@ -58,9 +60,14 @@ def exact(args: argparse.Namespace) -> list[study.Row]:
                 given = (fit(key, data), jnp.float32(query), jnp.full(16, 1 / 16), 1.0)
                 found += zip(widths, np.asarray(width(*given)), strict=True)
             seconds = study.best_seconds(lambda width=width, given=given: width(*given), 1) / queries
-            rows += [{"class": name, "method": method, "exact": a, "found": b, "seconds": seconds} for a, b in found]
+            rows += [
+                {"class": name, "method": method, "exact": a, "found": b, "seconds": seconds}
+                for a, b in found
+            ]
             errors = [abs(b / a - 1) for a, b in found]
-            study.print_row(name, method, f"{np.median(errors):.2%}", f"{max(errors):.2%}", f"{1e3 * seconds:.2g}")
+            study.print_row(
+                name, method, f"{np.median(errors):.2%}", f"{max(errors):.2%}", f"{1e3 * seconds:.2g}"
+            )
             panel.plot(*zip(*found, strict=True), "ox"[method == "lagrangian"], markersize=4, label=method)
         panel.axline((0, 0), slope=1, color="0.6", linewidth=1)
         panel.set(title=name, xlabel="exact width", ylabel="width found")
@@ -77,7 +84,10 @@ def runs(args: argparse.Namespace) -> list[study.Row]:
         sizes = {"hidden": 8, "steps": 10} if args.quick else {}
         algorithm = rvfs.RVFS(rvfs.values.Neural(width_method=method, **sizes), num_test=2)
         found = [
-            {"method": method, **study.run(env, seed, args.key_kind, algorithm, max_steps=10**4 if args.quick else 10**5)[1]}
+            {
+                "method": method,
+                **study.run(env, seed, args.key_kind, algorithm, max_steps=10**4 if args.quick else 10**5)[1],
+            }
             for seed in range(1 if args.quick else 3)
         ]
         study.print_row(

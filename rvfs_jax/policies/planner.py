@@ -56,7 +56,9 @@ class Planner:
 
     @jax.jit
     def __call__(self, key: Array, state: State, layer: ArrayLike) -> Array:
-        backups = backup(key, self.sim, lambda x: self.value(x, jnp.asarray(layer) + 1), state, self.num_samples)
+        backups = backup(
+            key, self.sim, lambda x: self.value(x, jnp.asarray(layer) + 1), state, self.num_samples
+        )
         return self._choose(backups, self.sim.legal(state), layer)
 
     def __repr__(self) -> str:

@@ -1,0 +1,62 @@
+"""The examples in the README, the docs and the docstrings run, and the links lead somewhere."""
+
+import doctest
+import importlib
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_EXAMPLES = [p for p in sorted(ROOT.glob("rvfs_jax/**/*.py")) if ">>> " in p.read_text("utf-8")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page, checkout):
+    names = {"__name__": __name__}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), names)
+
+
+def test_the_readme_commands_train_and_report(checkout):
+    commands = re.findall(
+        r"\brvfs ((?:train|check|evaluate|report) [^&#\n]*)", "".join(blocks(PAGES[0], "sh"))
+    )
+    assert len(commands) >= 4
+    for command in commands:
+        subprocess.run([sys.executable, "-m", "rvfs_jax", *shlex.split(command)], check=True)
+    assert json.loads(Path("runs/lock/result.json").read_text())["return_mean"] >= 0.95
+    assert Path("runs/shop/report/report.html").exists()
+
+
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda p: p.stem)
+def test_docstring_examples(path):
+    found = doctest.testmod(importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)))
+    assert found.attempted and not found.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

@@ -1,0 +1,61 @@
+"""Each study's quick mode. Figures that do not depend on the clock are checked too."""
+
+import csv
+import importlib
+
+import pytest
+
+
+def run(name, folder, *flags):
+    code = importlib.import_module(name).main(["--quick", "--out", str(folder), *flags])
+    (table,) = folder.glob("*.csv")
+    assert not code
+    return list(csv.DictReader(table.read_text("utf-8").splitlines()))
+
+
+def test_tables(tmp_path):
+    assert [row["met"] for row in run("tables", tmp_path)] == ["True", "True"]
+
+
+def test_paper_table(capsys):
+    importlib.import_module("paper_table").main(["--quick"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "RVFS-exo.bc" in line]
+    assert float(rows[0][2].split()[0]) >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "column", "plots"),
+    [
+        ("scaling", "backup", "error", 1),
+        ("scaling", "samples", "steps", 1),
+        ("scaling", "problems", "steps_to_solve", 1),
+        ("speed", "kernels", "rate", 1),
+        ("speed", "rate", "bare_rate", 0),
+        ("speed", "tenfold", "seconds", 0),
+        ("speed", "devices", "return", 0),
+        ("speed", "seeds", "ratio", 0),
+        ("speed", "many", "return", 0),
+        ("widths", "exact", "found", 1),
+        ("widths", "runs", "steps", 0),
+    ],
+)
+def test_a_study_writes_its_table_and_plot(name, part, column, plots, tmp_path):
+    rows = run(name, tmp_path, "--only", part)
+    assert rows and all(float(row[column]) > 0 for row in rows)
+    assert len(list(tmp_path.glob("*.png"))) == plots
+
+
+def test_a_profiler_trace_is_written(tmp_path):
+    run("speed", tmp_path, "--only", "tenfold", "--trace", str(tmp_path / "trace"))
+    assert list(tmp_path.glob("trace/**/*.xplane.pb"))
+
+
+def test_peers(tmp_path):
+    pytest.importorskip("rejax")
+    pytest.importorskip("mctx")
+    rows = {row["method"]: row for row in run("peers", tmp_path)}
+    assert len(rows) == 6 and (tmp_path / "peers.png").exists()
+    assert int(rows["RVFS"]["steps"]) <= int(rows["PPO"]["steps"]) == int(rows["DQN"]["steps"]) == 1000
+    # Two layers of two actions: with the state or a tree the lock opens, and a table of noise only guesses.
+    assert float(rows["search, told the state"]["return"]) == float(rows["Gumbel MuZero"]["return"]) == 1
+    assert float(rows["search"]["return"]) < 0.9
