@@ -61,7 +61,7 @@ def _shape_of(member: str, env: Any, *args: Any) -> Any:
 
 
 def _check_same(state: PyTree, moved: PyTree) -> None:
-    if jax.tree.structure(state) != jax.tree.structure(moved):
+    if jax.tree.structure(state) != jax.tree.structure(moved):  # type: ignore[operator]
         raise ValueError(
             f"init gives a state of structure {jax.tree.structure(state)}, but step returns "
             f"{jax.tree.structure(moved)}. Return the same fields from both."

@@ -92,7 +92,12 @@ def as_arrays(tree: PyTree) -> PyTree:
 def all_finite(tree: PyTree) -> Array:
     """Whether every entry is finite in float32, the precision that the learner works in."""
     floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return jnp.all(jnp.array([jnp.isfinite(leaf.astype(jnp.float32)).all() for leaf in floats], bool))
+    # A product is several times as fast as a test of each entry, and these weights cannot overflow it.
+    sums = [
+        jnp.dot(x.astype(jnp.float32).ravel(), jnp.full(x.size, 2.0**-40, jnp.float32), precision="highest")
+        for x in floats
+    ]
+    return jnp.isfinite(jnp.array(sums, jnp.float32)).all()
 
 
 @jax.tree_util.register_dataclass

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import rivals
-import study
 
+import rivals
 import rvfs_envs
 import rvfs_jax as rvfs
+import study
 
 TASKS: dict[str, tuple[str, int, dict[str, Any], int]] = {
     # label: environment, horizon, its arguments, the budget

@@ -1,4 +1,4 @@
-"""The peers, each as a function from a key, a simulator and a budget to a score and the steps that it took."""
+"""The peers. Each takes a simulator and a budget, and gives a function from a key to an `Outcome`."""
 
 import dataclasses
 from typing import Any

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import study
 
 import rvfs_envs
 import rvfs_jax as rvfs
+import study
 
 COUNTS = {
     "num_samples": ("N_sim", (4, 16, 64, 256)),

@@ -24,10 +24,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import study
 
 import rvfs_envs
 import rvfs_jax as rvfs
+import study
 
 
 def noisy_lock(quick: bool) -> Any:
@@ -112,8 +112,8 @@ def rate(args: argparse.Namespace) -> list[study.Row]:
         row |= {"bare_rate": limit, "share": row["steps"] / row["seconds"] / limit}
         study.print_row(row["phase"], f"{row['steps']:,}", f"{row['seconds']:.2f}", f"{row['share']:.2f}")
     print(
-        f"\nThe bare simulator makes {limit:,.0f} steps a second. The first run took {cold.seconds:.1f} s, of "
-        f"which {cold.compile_seconds:.1f} s compiling. The second compiled for {warm[0].compile_seconds} s."
+        f"\nThe bare simulator makes {limit:,.0f} steps a second. The first run took {cold.seconds:.1f} s, "
+        f"with {cold.compile_seconds:.1f} s compiling. The second compiled for {warm[0].compile_seconds} s."
     )
     return rows
 
@@ -244,7 +244,8 @@ def many(args: argparse.Namespace) -> list[study.Row]:
         rows.append({"run": seed, **figures, "seconds_for_all": seconds})
     returns, steps = ([row[name] for row in rows] for name in ("return", "steps"))
     print(
-        f"{len(rows)} seeds in {seconds:.0f} s: return {study.spread(returns)}, steps {study.spread(steps, ',.0f')}"
+        f"{len(rows)} seeds in {seconds:.0f} s: return {study.spread(returns)}, "
+        f"steps {study.spread(steps, ',.0f')}"
     )
     return rows
 

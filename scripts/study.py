@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: their options, one measured run, tables as CSV and Markdown, and plots."""
+"""What the benchmark scripts share: their options, one measured run, tables and plots."""
 
 import argparse
 import concurrent.futures

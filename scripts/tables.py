@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import study
-from suite import SUITE
 
 import rvfs_envs
 import rvfs_jax as rvfs
+import study
+from suite import SUITE
 
 
 class Task(NamedTuple):

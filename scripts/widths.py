@@ -11,10 +11,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import study
 
 import rvfs_envs
 import rvfs_jax as rvfs
+import study
 
 METHODS = ("features", "lagrangian")
 

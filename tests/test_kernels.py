@@ -114,7 +114,7 @@ def test_a_kernel_under_jit_and_vmap_equals_a_loop_and_traces_once(name):
     kernel, keys = _kernels(env)[name], jax.random.split(KEY, 3)
     states = jax.vmap(env.init)(keys)
     chex.clear_trace_counter()
-    batched = jax.jit(chex.assert_max_traces(jax.vmap(kernel), n=1))
+    batched = jax.jit(jax.vmap(chex.assert_max_traces(kernel, n=1)))
     batched(keys[::-1], states)
     single = jax.jit(kernel)
     loop = [single(keys[i], jax.tree.map(lambda x, i=i: x[i], states)) for i in range(3)]

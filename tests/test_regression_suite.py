@@ -1,4 +1,4 @@
-"""Default settings on simulators unlike the built-in ones. `scripts/tables.py --only suite` runs more seeds."""
+"""Default settings on simulators unlike the built-in ones. `scripts/tables.py` runs more seeds."""
 
 import jax
 import numpy as np

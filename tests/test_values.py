@@ -8,8 +8,7 @@ import scipy.optimize
 from rvfs_jax import features, neighbours, policies, values
 from rvfs_jax.algorithms.sweep.race import Tally, race
 from rvfs_jax.kernels.batches import GROUPS, group_sizes
-from rvfs_jax.values.base import Candidates, Regression
-from rvfs_jax.values.base import PASS
+from rvfs_jax.values.base import PASS, Candidates, Regression
 
 KEY = jax.random.key(0)
 

@@ -15,7 +15,7 @@ from rvfs_jax.features import fitted_to
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, nbytes
 
-_CLEAR, _VISIBLE = 4.5, 3.0
+_CLEAR, _VISIBLE = 7.2, 3.0
 """The contrast at which distances can be relied on at every layer, and at which they show anything."""
 
 _LOW_DIMENSION = 6

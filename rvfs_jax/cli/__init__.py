@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         if argv is None:
             _cache_compilations()
+            # LAPACK loads at the first factorisation. Its idle threads spin on the cores that XLA needs.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
             return _dispatch(words)
         except SystemExit as stop:  # tyro, after --help or a message of its own

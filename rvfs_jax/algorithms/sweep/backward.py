@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.algorithms.sweep.bench import Bench, padded
+from rvfs_jax.algorithms.sweep.plan import Plan
 from rvfs_jax.algorithms.sweep.race import Tally, contenders, race
 from rvfs_jax.algorithms.sweep.state import Layer, Round
 from rvfs_jax.kernels import batches
@@ -127,6 +129,22 @@ def _note_residuals(sweep: Round, here: Layer, residuals: np.ndarray, errors: np
         sweep.variance += float(variances.mean())
 
 
+def _frugal(plan: Plan) -> bool:
+    """Whether cloning draws only the actions that won somewhere."""
+    return plan.index == 0 and not plan.exact
+
+
+def plan_cloning(bench: Bench, sweep: Round) -> Plan:
+    """The round's plan, with no more episodes than the steps left can label."""
+    plan, each = bench.plan, 0
+    for layer, actions in enumerate(sweep.contenders):
+        legal = sweep.layer(layer).legal
+        unmasked = (legal == legal[:, :1]).all()
+        each += 1 + (int(actions.sum()) if _frugal(plan) and unmasked else len(actions))
+    episodes = int(np.clip(0.7 * bench.ledger.remaining / each, 1, plan.episodes))
+    return dataclasses.replace(plan, episodes=bench.sim.round_up(episodes))
+
+
 def clone(bench: Bench, sweep: Round, layer: int) -> None:
     """Label the clone's own states with backups, fit this layer's rule, and move on under that rule."""
     plan, sim = bench.plan, bench.sim
@@ -138,8 +156,7 @@ def clone(bench: Bench, sweep: Round, layer: int) -> None:
         take(sweep.cloning, pad(live, plan.episodes)) if 0 < len(live) < plan.episodes else sweep.cloning
     )
 
-    frugal = plan.index == 0 and not plan.exact  # One draw each, and only of actions that won somewhere.
-    known = legal & sweep.contenders[layer] if frugal else legal
+    known = legal & sweep.contenders[layer] if _frugal(plan) else legal
     known = np.where(known.any(1, keepdims=True), known, legal)
     wanted = max(plan.least // 4, 1) if not plan.exact else min(plan.least, 64)
     draws = int(np.clip(affordable(bench, int(known.sum()), sim.horizon - layer, 0.7), 1, wanted))

@@ -75,7 +75,8 @@ class Judge:
             return "residual"
         if (sweep.clear_shortfall if flawless else sweep.shortfall) > tolerance:
             return "shortfall"
-        noise = math.sqrt(sweep.variance + score.stderr**2 * (1 + score.episodes / plan.most))
+        from_draws = 0 if plan.deterministic else score.episodes / plan.most
+        noise = math.sqrt(sweep.variance + score.stderr**2 * (1 + from_draws))
         excess = sweep.estimate - score.mean
         return "estimate" if (excess if flawless else abs(excess)) > 2 * tolerance + 3 * noise else ""
 

@@ -185,9 +185,6 @@ def first_plan(
 def _within_budget(plan: Plan, recipe: Recipe, ledger: Ledger, sim: Simulator) -> Plan:
     """Shrink a first round until it is sure to leave a policy."""
     each = max(0.7 * ledger.remaining / (1 if plan.shared else sim.horizon), 1)
-    episodes = (
-        int(np.clip(each / (3 * sim.num_actions), 2, plan.episodes)) if not recipe.direct else plan.episodes
-    )
     each /= sim.num_actions + 1 if recipe.direct else 1.5 * (sim.num_actions + 1)
     least = plan.least
     while least > DRAWS and 32 * least > each:
@@ -201,7 +198,7 @@ def _within_budget(plan: Plan, recipe: Recipe, ledger: Ledger, sim: Simulator) -
         limit=limit if plan.exact else sites,
         least=least,
         most=most,
-        episodes=sim.round_up(episodes),
+        episodes=sim.round_up(plan.episodes),
     )
 
 

@@ -103,7 +103,7 @@ class Sweeper:
             none: list[Any] = [None] * horizon
             sweep.values, sweep.policies, sweep.contenders, sweep.losses = (list(none) for _ in range(4))
         elif phase == "backward" and not bench.recipe.direct:
-            sweep.phase, sweep.at = "clone", 0
+            sweep.phase, sweep.at, sweep.plan = "clone", 0, backward.plan_cloning(bench, sweep)
         elif phase in ("backward", "clone"):
             sweep.phase, sweep.cloning = "score", None
         elif phase == "verify" and sweep.plan.deterministic and not sweep.full:
