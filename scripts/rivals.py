@@ -105,7 +105,8 @@ def tree_search(env: Any, budget: int) -> Any:
 
     def expand(params: Any, key: jax.Array, actions: jax.Array, nodes: Any) -> tuple[Any, Any]:
         states, layers, rewards, discounts = jax.vmap(move)(jax.random.split(key, episodes), *nodes, actions)
-        return mctx.RecurrentFnOutput(rewards, discounts, logits, jnp.zeros(episodes)), (states, layers)
+        found = {"reward": rewards, "discount": discounts, "prior_logits": logits, "value": 0 * rewards}
+        return mctx.RecurrentFnOutput(**found), (states, layers)
 
     def play(nodes: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         planning, moving = jax.random.split(key)

@@ -32,6 +32,7 @@ class Task(NamedTuple):
 
 
 NOISY, NEGATED, BOTH = {"distractors": 100}, {"negate": True}, {"negate": True, "distractors": 30}
+SMALL = {"num_rows": 5, "num_cols": 5}
 TABLES = {
     "core": [
         Task("`lock`, H = 100", "lock", 100, 0.95, 1e5),
@@ -44,7 +45,7 @@ TABLES = {
     ],
     "long": [
         Task("`deep-sea`, N = 100", "deep-sea", 100, 0.9899, 5 * 100 * 101, 3),
-        Task("`lock`, H = 500", "lock", 500, 0.95, seeds=3),
+        Task("`lock`, H = 500", "lock", 500, 0.95, seeds=2),
         Task("`lock`, H = 1,000", "lock", 1000, 0.95, seeds=1),
     ],
     "suite": [Task(name, name, target=0.98, seeds=3, relative=True) for name in SUITE],
@@ -69,7 +70,10 @@ TABLES = {
         Task("gymnax Acrobot-v1, H = 200", "gymnax:Acrobot-v1", 200, -100, seeds=3),
         Task("`maze`, share of episodes at the goal", "maze", None, 0.9, seeds=3),
         Task("pgx MinAtar Breakout, H = 100", "pgx:minatar-breakout", 100, seeds=3, max_steps=2_000_000),
-        Task("jumanji Game2048-v1, H = 50", "jumanji:Game2048-v1", 50, seeds=3, max_steps=2_000_000),
+        Task(
+            "jumanji Snake, 5 x 5, H = 30", "jumanji:Snake-v1", 30, seeds=3, args=SMALL, max_steps=2_000_000
+        ),
+        Task("jumanji Game2048, H = 50", "jumanji:Game2048-v1", 50, seeds=3, max_steps=500_000),
     ],
 }
 QUICK = [Task("`lock`, H = 3", "lock", 3, 0.95, 1e5, 1), Task("`random-mdp`", "random-mdp", 3, 0.98, seeds=1)]

@@ -54,6 +54,10 @@ class Judge:
         tolerance, flawless = self.tolerance(score), self._is_flawless(score)
         if sweep.full:
             return "full"
+        if not math.isfinite(
+            sweep.estimate + sweep.shortfall
+        ):  # Extrapolation can overflow over many layers.
+            return "estimate"
         # A random simulator has rare outcomes without end, so a few failures in a hundred are let through.
         if sweep.failures > (0 if plan.deterministic else 0.03 * sweep.tests):
             return "wide"
@@ -113,6 +117,8 @@ class Judge:
         if sweep.plan.caution:
             helped = score.mean > track.top_without_caution + 2 * score.stderr + self.tolerance(score)
             return _CAUTION * helped
-        if sweep.plan.exact or not self.recipes[track.name].pointwise:
+        if (sweep.plan.exact and not (sweep.plan.deterministic and sweep.full)) or not self.recipes[
+            track.name
+        ].pointwise:
             return 0.0
-        return _CAUTION * (sweep.estimate - score.mean > self.pilot.span / 3 + 3 * score.stderr)
+        return _CAUTION * (sweep.estimate - score.mean > self.pilot.span / 8 + 3 * score.stderr)

@@ -149,18 +149,29 @@ def memory_needed(plan: Plan, recipe: Recipe, sim: Simulator, bytes_: Footprint)
 
 
 def first_plan(
-    recipe: Recipe, pilot: Pilot, settings: Settings, ledger: Ledger, sim: Simulator, bytes_: Footprint
+    recipe: Recipe,
+    pilot: Pilot,
+    settings: Settings,
+    ledger: Ledger,
+    sim: Simulator,
+    bytes_: Footprint,
+    vast: bool = False,
 ) -> Plan:
-    """The cheapest round that has a fair chance, cut down to the memory and the steps that there are."""
+    """The cheapest round that has a fair chance, cut down to the memory and the steps that there are.
+
+    `vast` says that the states have proved too many for one shared pool.
+    """
+    shared = settings.stationary and pilot.exact and not vast
     pairs = sim.horizon * sim.num_actions
     floor = min(_FIRST_ROUND, ledger.remaining // 8)
     if pilot.deterministic:
         sites, least = 256, 1
+    elif vast:
+        sites, least = 128, DRAWS
+    elif shared:  # Enough for a pool of 8 states, so long as a full pool leaves most of the budget.
+        sites, least = 128, max(32, _power(min(floor, ledger.remaining / 128) / (8 * sim.num_actions)))
     elif pilot.exact:
-        sites, least = (
-            128,
-            max(32, _power(floor / (8 * sim.num_actions if settings.stationary else 2 * pairs))),
-        )
+        sites, least = 128, max(32, _power(floor / (2 * pairs)))
     else:
         sites, least = recipe.sites, recipe.draws
         while recipe.pointwise and sites < 128 and 4 * sites * pairs * least <= floor:
@@ -175,7 +186,6 @@ def first_plan(
     episodes = settings.clone_episodes or (
         8 if pilot.deterministic and pilot.fixed_start else recipe.episodes
     )
-    shared = settings.stationary and pilot.exact
     plan = Plan(recipe.name, pilot.deterministic, pilot.exact, shared, sites, sites, least, most, episodes)
     while plan.sites > 16 and memory_needed(plan, recipe, sim, bytes_) > ledger.memory:
         plan = dataclasses.replace(plan, sites=plan.sites // 2)

@@ -126,11 +126,9 @@ class Sweeper:
             widest_chunk(self.ledger, self.sim, bytes_, plan.sites),
         )
 
-    def _first(self, track: Track, share: bool = True) -> Plan:
-        settings = self.settings._replace(stationary=self.settings.stationary and share)
-        return first_plan(
-            self.recipes[track.name], self.pilot, settings, self.ledger, self.sim, self.footprints[track.name]
-        )
+    def _first(self, track: Track, vast: bool = False) -> Plan:
+        recipe, bytes_ = self.recipes[track.name], self.footprints[track.name]
+        return first_plan(recipe, self.pilot, self.settings, self.ledger, self.sim, bytes_, vast)
 
     def _begin(self, search: Search, plan: Plan) -> None:
         best = search.best
@@ -257,14 +255,14 @@ class Sweeper:
         step = 4 if plan.limit < 1024 else 2
         if plan.shared and track.issue == "full" and (plan.limit >= recipe.max_sites or not self.pilot.whole):
             # No pool will hold every state. A core set for each layer follows the states that matter there.
-            return self._first(track, share=False)
+            return self._first(track, vast=True)
         if track.issue == "full":
+            # While states are left out, steps do more good on states than on draws.
             options = [(step, 1), (2, 1)]
-            least = (
-                max(plan.least // 2, 8) if plan.exact and plan.least > 8 and plan.limit >= 512 else plan.least
-            )
-            least = self.settings.num_samples or least
-            plan = dataclasses.replace(plan, least=least, most=min(plan.most, 4 * least))
+            if plan.exact and not self.settings.num_samples:
+                least = min(plan.least, max(plan.least // 8, 16 if plan.shared else 8))
+                track = dataclasses.replace(track, cost=track.cost * least // plan.least)
+                plan = dataclasses.replace(plan, least=least, most=min(plan.most, 4 * least))
         elif plan.deterministic:
             options = [(2 if track.issue == "wide" else 1, 1)]
         elif plan.exact:
