@@ -8,6 +8,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
+from rvfs_jax.protocol import all_finite
 from small_envs import Counted, Fork, Tree, Wrapper
 
 KEY = jax.random.key(0)
@@ -86,6 +87,15 @@ def test_a_non_finite_reward_in_one_rare_state_names_its_layer_and_action(poison
 
     with pytest.raises(ValueError, match="non-finite reward at layer 5, action 1"):
         rvfs.train(KEY, Poisoned(Tree(7)))
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+def test_finiteness_is_exact_at_the_ends_of_float32(size):
+    largest = jnp.full(size, jnp.finfo(jnp.float32).max)
+    finite = jax.jit(all_finite)
+    assert finite({"x": largest, "count": jnp.int32(3)}) and finite(jnp.int32(3))
+    for poison in (jnp.inf, -jnp.inf, jnp.nan):
+        assert not finite({"x": largest, "y": largest.at[-1].set(poison)})
 
 
 def test_evaluate_refuses_a_non_finite_observation():

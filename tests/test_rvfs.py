@@ -124,6 +124,21 @@ def test_a_budget_is_never_passed():
     assert score(env, result.policy) >= 0.5
 
 
+def test_a_budget_that_is_enough_does_not_cut_the_cloning():
+    env, algorithm = rvfs_envs.make("lock", horizon=20, distractors=30), rvfs.RVFS(rvfs.values.Linear())
+    free, tight = (rvfs.train(KEY, env, algorithm, max_steps=budget) for budget in (None, 100_000))
+    assert tight.steps_by_phase == free.steps_by_phase and score(env, tight.policy) >= 0.95
+
+
+def test_a_full_pool_trades_draws_for_states():
+    env = rvfs_envs.make("random-mdp", horizon=8, num_states=200, stationary=True)
+    result = rvfs.train(KEY, env)
+    first, second = result.rounds[:2]
+    assert first["failed"] == "full" and second["num_samples"] < first["num_samples"]
+    value = env.policy_value(policy_table(result.policy, env)).expected_return
+    assert value >= env.optimal_return - 0.02 * (env.optimal_return - env.worst_return)
+
+
 def test_a_class_that_sees_nothing_does_not_converge():
     env = rvfs_envs.make("lock", horizon=4, negate=True)
     result = rvfs.train(KEY, env, rvfs.RVFS(rvfs.values.Linear()), max_steps=60_000)
