@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import numbers
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -165,18 +167,40 @@ def _check_pure(key: Array, env: Any) -> None:
 
     def run(key: Array) -> Any:
         state = as_arrays(env.init(key))
-        legal = Simulator.of(env).legal(state)
-        moved, reward = env.step(key, state, jnp.argmax(legal).astype(jnp.int32))
+        action = jax.random.categorical(key, jnp.where(Simulator.of(env).legal(state), 0.0, -jnp.inf))
+        moved, reward = env.step(key, state, action.astype(jnp.int32))
         results = as_arrays({"init": state, "step": (moved, reward), "observe": env.observe(moved)})
         return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, results)
 
-    first, second = (jax.jit(lambda k: jax.vmap(run)(jax.random.split(k, 8)))(key) for _ in range(2))
+    def trace() -> tuple[Any, Any]:
+        """The results, and where the global generators stand: a draw may matter only in a later state."""
+        results = jax.jit(lambda k: jax.vmap(run)(jax.random.split(k, 32)))(key)
+        return results, (random.getstate(), str(np.random.get_state()))
+
+    (first, before), (second, after) = trace(), trace()
     for member in ("init", "step", "observe"):
         pairs = zip(jax.tree.leaves(first[member]), jax.tree.leaves(second[member]), strict=True)
         if not all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs):
             raise ValueError(
                 f"{member} is not pure: the same arguments gave two results. Draw all randomness from "
                 "the key with jax.random, and keep everything that changes in the state."
+            )
+    if before != after and not getattr(env, "host", False):
+        raise ValueError(
+            "The environment is not pure: it draws from numpy.random or random, and JAX would freeze that "
+            "draw. Draw all randomness from the key with jax.random."
+        )
+
+
+def _check_spelling(env: Any) -> None:
+    """An optional member under a near name would be ignored in silence."""
+    for member in ("is_terminal", "legal_actions"):
+        public = [name for name in dir(env) if not name.startswith("_")]
+        near = [] if hasattr(env, member) else difflib.get_close_matches(member, public, 1, 0.82)
+        if near and callable(getattr(env, near[0])):
+            raise ValueError(
+                f"The environment has {near[0]}, which is never called, and no {member}. Rename it, or "
+                f"set {member} = None if it means something else."
             )
 
 
@@ -188,6 +212,7 @@ def check_env(env: Environment) -> None:
     """
     key, episodes = jax.random.key(0), 64
     check_shapes(key, env)
+    _check_spelling(env)
     sim = Simulator.of(env).for_training(key)
     check_start(key, sim)
     _check_pure(key, env)

@@ -69,6 +69,34 @@ def test_a_key_kept_in_the_state_is_found(legacy):
         rvfs.check_env(broken(init=init, step=step, observe=lambda s: s["x"]))
 
 
+def test_a_global_draw_is_found_even_where_it_matters_only_later():
+    def step(key, state, action):
+        return Fork().step(key, state, action)[0], np.random.rand() * (state > 0)
+
+    with pytest.raises(ValueError, match=r"not pure.*numpy.random"):
+        rvfs.check_env(broken(step=step))
+
+
+@pytest.mark.parametrize(
+    ("typo", "meant"), [("is_terminated", "is_terminal"), ("legal_action", "legal_actions")]
+)
+def test_a_misspelt_optional_member_is_found(typo, meant):
+    with pytest.raises(ValueError, match=f"{typo}.*no {meant}"):
+        rvfs.check_env(broken(**{typo: lambda s: False}))
+    rvfs.check_env(broken(**{typo: lambda s: False, meant: None}))
+
+
+def test_evaluate_minds_a_policy_that_breaks_the_rules():
+    env = broken(legal_actions=lambda s: jnp.array([True, False]))
+    with pytest.warns(UserWarning, match="illegal"):
+        rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: 1)
+    for action in (-1, 2):
+        with pytest.raises(ValueError, match="from 0 to 1"):
+            rvfs.evaluate(KEY, env, lambda obs, layer, legal=None, action=action: action)
+    with pytest.raises(ValueError, match=r"\(obs, layer, legal=None\)"):
+        rvfs.evaluate(KEY, env, lambda obs, layer: 0)
+
+
 def test_hidden_randomness_and_dead_ends_are_found():
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match="step is not pure"):

@@ -1,6 +1,7 @@
 """Environments by name."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,7 +69,8 @@ def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
         return file.load(path, member, horizon, args)
     if name.endswith(".py"):
         raise ValueError(f"Name the environment inside the file, as in {name}:Name.")
-    prefixed = [f"{library}:{env_id or 'ID'}" for library in _ADAPTERS]
+    env_id = env_id or (name if re.search(r"-v\d+$", name) else "ID")
+    prefixed = [f"{library}:{env_id}" for library in _ADAPTERS]
     raise check.unknown("environment", name, [*_BUILT_IN, *prefixed, "file.py:Name"])
 
 

@@ -52,8 +52,8 @@ class Pilot:
             return "the simulator is random and its observations repeat"
         linear = "a" if self.linear_signal else "no"
         return (
-            f"observations are noisy, states differ by {self.contrast:.1f} deviations in distance, "
-            f"and {linear} linear direction tells them apart"
+            f"observations do not repeat, states lie {self.contrast:.1f} deviations of noise apart, "
+            f"and {linear} linear direction shows it"
         )
 
 

@@ -183,8 +183,8 @@ def _dimension(state: RVFSState) -> int:
 def refuse_memory(needed: int, ledger: Ledger, sim: Simulator, bytes_: Footprint) -> None:
     if needed > ledger.memory:
         raise ValueError(
-            f"This run needs at least {needed / 2**30:,.2f} GiB for {sim.horizon:,} layers and "
+            f"This run needs at least {needed / 2**30:,.3g} GiB for {sim.horizon:,} layers and "
             f"{sim.num_actions:,} actions, with {bytes_.state:,} bytes a state, but memory allows "
-            f"{ledger.memory / 2**30:,.2f} GiB. "
-            "Raise memory, or lower the horizon, the size of a state or the sample counts."
+            f"{ledger.memory:,} bytes. Raise memory (--memory-gib), "
+            "or lower the horizon, the size of a state or the sample counts."
         )

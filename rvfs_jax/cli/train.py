@@ -94,7 +94,9 @@ def _parse(argv: Sequence[str]) -> Any:
         words = {name: from_file.pop(name, []) + getattr(chosen, name) for name in ("env_arg", "values_arg")}
         chosen = dataclasses.replace(options.parse(cls, "train", argv, cls(**from_file)), **words)
     if chosen.env is None:
-        raise ValueError("Name an environment, as in `rvfs train lock`. `rvfs envs` lists them.")
+        raise ValueError(
+            "Name an environment before the flags, as in `rvfs train lock`. `rvfs envs` lists them."
+        )
     check_count("--episodes", chosen.episodes, least=2)
     check_count("--seeds", 1 if chosen.seeds is None else chosen.seeds, MAX_SEEDS)
     if not 0 < chosen.memory_gib < math.inf:

@@ -32,6 +32,7 @@ class Episodes(NamedTuple):
     faults: Array  # [H] int32
     states: State  # [H, kept, ...]
     live: Array  # [H, kept] bool
+    breach: Array  # [] int32, the worst choice in a live state: 0 legal, 1 masked, 2 out of range
 
 
 def _member(key: Array, policy: Any) -> Any:
@@ -100,15 +101,24 @@ def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int 
         states, live, done = carry
         h = done.layers
 
-        def move(key: Array, member: Array, state: State) -> Transition:
-            return _move(key, sim, _member(member, policy.value), state, h)[1]._replace(observation=None)
+        def move(key: Array, member: Array, state: State) -> tuple[Transition, Array]:
+            action, moved = _move(key, sim, _member(member, policy.value), state, h)
+            breach = jnp.where((action < 0) | (action >= sim.num_actions), 2, ~sim.legal(state)[action])
+            return moved._replace(observation=None), breach.astype(jnp.int32)
 
-        moved = sim.map(move, jax.random.split(jax.random.fold_in(moving, h), batch), members, states)
+        moved, breaches = sim.map(
+            move, jax.random.split(jax.random.fold_in(moving, h), batch), members, states
+        )
         seen, alive = jax.tree.map(
             lambda all_, x: all_.at[h].set(x[:kept]), (done.states, done.live), (states, live)
         )
         faults = done.faults.at[h].set(moved.fault.max())
-        return moved.state, moved.live, Episodes(done.returns + moved.reward, h + 1, faults, seen, alive)
+        breach = jnp.maximum(done.breach, (breaches * live).max())
+        return (
+            moved.state,
+            moved.live,
+            Episodes(done.returns + moved.reward, h + 1, faults, seen, alive, breach),
+        )
 
     blank = Episodes(
         jnp.zeros(batch, jnp.float32),
@@ -116,6 +126,7 @@ def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int 
         jnp.zeros(sim.horizon, jnp.int32),
         jax.tree.map(lambda x: jnp.broadcast_to(x[:kept], (sim.horizon, kept, *x.shape[1:])), states),
         jnp.zeros((sim.horizon, kept), bool),
+        jnp.int32(0),
     )
     first = (states, jax.vmap(sim.live)(states), blank)
     return jax.lax.while_loop(lambda c: (c[2].layers < sim.horizon) & c[1].any(), step, first)[2]

@@ -83,6 +83,8 @@ class Policy:
                 f"This policy takes one observation with leaves of shape {expected}, not {shapes}. "
                 "Pass what env.observe returns, and use jax.vmap for a batch."
             )
+        if legal is not None and legal.shape != (self.num_actions,):
+            raise ValueError(f"legal must be a mask of shape ({self.num_actions},), not {legal.shape}.")
         leaves = [
             x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, self.spec, strict=True)
         ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from typing import Any
 
 import jax
@@ -37,12 +39,24 @@ def evaluate(key: Array, env: Environment, policy: Any, episodes: int = 1000) ->
             f"{policy!r} does not fit an environment of horizon {sim.horizon} with {sim.num_actions} "
             "actions. Evaluate it on the environment that it was trained on."
         )
+    if inspect.isfunction(policy) and not getattr(policy, "uses_simulator", False):
+        try:
+            inspect.signature(policy).bind("obs", "layer", "legal")
+        except TypeError:
+            raise ValueError("policy must take (obs, layer, legal=None). Add what is missing.") from None
     draws = 1 + getattr(policy, "steps_per_call", 0)
     most = int(np.clip(_BATCH_BYTES // (draws * max(step_bytes, 4096)), 1, 4096))
     batches = -(-episodes // most)
-    returns = []
+    returns, masked = [], False
     for index in range(batches):
         played = play(jax.random.fold_in(key, index), sim, Bundle(policy), -(-episodes // batches))
+        if int(played.breach) == 2:
+            raise ValueError(
+                f"policy chose an action out of range. Return one from 0 to {sim.num_actions - 1}."
+            )
+        masked |= bool(played.breach)
         Fault.check_layers(played.faults)
         returns.append(played.returns)
+    if masked:
+        warnings.warn("policy chose illegal actions, so its score may mislead. Obey `legal`.", stacklevel=2)
     return Score.of(np.concatenate(returns)[:episodes])

@@ -28,7 +28,11 @@ def load(path: str, member: str, horizon: int | None, args: dict[str, Any]) -> A
     """Run the file and take a class, a factory or an instance from it; adapt it if it is a library's."""
     name, module = f"{path}:{member}", _run(Path(path).expanduser())
     if not hasattr(module, member):
-        raise check.unknown(f"name in {path}:", member, (n for n in vars(module) if not n.startswith("_")))
+        raise check.unknown(
+            f"name in {path}:",
+            member,
+            (n for n, x in vars(module).items() if n[0] != "_" and not inspect.ismodule(x)),
+        )
     env = getattr(module, member)
     if inspect.isclass(env) or (callable(env) and not hasattr(env, "step")):
         known = keywords(env)

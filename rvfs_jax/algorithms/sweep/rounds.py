@@ -282,7 +282,12 @@ class Sweeper:
         status = Status.CORE_FULL if best.issue == "full" else Status.STALLED
         if best.issue in _MISFITS:
             status = Status(getattr(self.recipes[best.plan.recipe].values, "misfit_status", Status.POOR_FIT))
-        return status, f"The run did not converge, and its return has stopped rising. {REMEDIES[best.issue]}"
+        remedy = REMEDIES[best.issue]
+        if best.plan.shared and best.issue != "full":
+            remedy += (
+                " Draws were shared across layers: if time matters, set stationary=False (--no-stationary)."
+            )
+        return status, f"The run did not converge, and its return has stopped rising. {remedy}"
 
     def _out_of_steps(self, search: Search) -> tuple[Status, str]:
         if search.best is not None and not search.best.issue:
