@@ -80,7 +80,7 @@ QUICK = [Task("`lock`, H = 3", "lock", 3, 0.95, 1e5, 1), Task("`random-mdp`", "r
 
 
 def classifier_ceiling(env: Any) -> float:
-    """The return, on held-out images, of acting on a supervised classifier that is told each layer's digits.
+    """The return, on held-out images, of acting on a supervised classifier of each layer's two live digits.
 
     The classifier is the best of three on the held-out images themselves, so the ceiling errs high.
     """
@@ -88,12 +88,13 @@ def classifier_ceiling(env: Any) -> float:
 
     (x, y), (held_x, held_y) = ([np.asarray(a) for a in e.dataset()] for e in (env, env.for_evaluation()))
     x, held_x, returns = x.reshape(len(x), -1), held_x.reshape(len(held_x), -1), []
+    correct = np.asarray(env.combination.correct)
     network = neural_network.MLPClassifier((128, 128), max_iter=500, random_state=0)
     for model in (svm.SVC(C=10), neighbors.KNeighborsClassifier(1), network):
         survives = 1.0
-        for digits in np.asarray(env.classes)[: env.horizon]:
+        for digits in np.asarray(env.classes)[: env.horizon, :2][correct[:, 0] != correct[:, 1]]:
             model.fit(x[np.isin(y, digits)], y[np.isin(y, digits)])
-            survives *= np.mean([(model.predict(held_x[held_y == d]) == d).mean() for d in digits[:2]])
+            survives *= np.mean([(model.predict(held_x[held_y == d]) == d).mean() for d in digits])
         returns.append(survives + 0.05 * (1 - survives))
     return max(returns)
 

@@ -1,6 +1,7 @@
 """Default settings on simulators unlike the built-in ones. `scripts/tables.py` runs more seeds."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -17,3 +18,11 @@ def test_defaults_come_within_two_percent_of_the_range(name, tmp_path):
     allowed = 0.02 * min(env.optimal_return - env.worst_return, np.abs(env.optimal_return))
     assert result.status == "converged"
     assert score.mean >= env.optimal_return - allowed - 3 * score.stderr
+
+
+def test_a_rare_prize_is_found_and_believed_on_every_seed():
+    env = SUITE["jackpot"]()
+    for seed in range(8):
+        result = rvfs.train(jax.random.key(seed), env)
+        path = [int(result.policy(env.observe(jnp.int32(layer)), layer)) for layer in range(6)]
+        assert result.status == "converged" and env.CASH not in path, seed

@@ -40,6 +40,7 @@ class Pilot:
     moves: bool = True  # under the same random numbers, actions lead to different observations
     contrast: float = 0.0  # how far the most distinct pair stands out in distance, in deviations of the noise
     linear_signal: bool = False  # some direction's mean differs between pairs
+    rare: bool = False  # its randomness showed only later, so its outcomes may be rare ones
 
     @property
     def span(self) -> float:

@@ -79,8 +79,10 @@ class Judge:
             return "residual"
         if (sweep.clear_shortfall if flawless else sweep.shortfall) > tolerance:
             return "shortfall"
-        from_draws = 0 if plan.deterministic else score.episodes / plan.most
-        noise = math.sqrt(sweep.variance + score.stderr**2 * (1 + from_draws))
+        # The estimate is compared on the kept episodes alone, and rests on so many draws a pair.
+        assert sweep.visits is not None
+        share = 1 / sweep.visits.live.shape[1] + (0 if plan.deterministic else 1 / plan.most)
+        noise = math.sqrt(sweep.variance + score.stderr**2 * score.episodes * share)
         excess = sweep.estimate - score.mean
         return "estimate" if (excess if flawless else abs(excess)) > 2 * tolerance + 3 * noise else ""
 

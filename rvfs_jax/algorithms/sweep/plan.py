@@ -163,7 +163,7 @@ def first_plan(
     """
     shared = settings.stationary and pilot.exact and not vast
     pairs = sim.horizon * sim.num_actions
-    floor = min(_FIRST_ROUND, ledger.remaining // 8)
+    floor = min(_FIRST_ROUND * (4 if pilot.rare else 1), ledger.remaining // 8)
     if pilot.deterministic:
         sites, least = 256, 1
     elif vast:

@@ -139,7 +139,7 @@ class Sweeper:
         """Start again with several draws a pair."""
         if sweep.returns is not None:
             self.judge.keep(search, sweep, "shortfall")
-        self.pilot.deterministic = False
+        self.pilot.deterministic, self.pilot.rare = False, True
         search.notes.append(f"A pair at layer {layer} gave two different draws, so each now gets several.")
         track = next(t for t in search.tracks if t.name == sweep.plan.recipe)
         self._begin(search, self._first(track))
