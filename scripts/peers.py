@@ -21,7 +21,7 @@ TASKS: dict[str, tuple[str, int, dict[str, Any], int]] = {
     "lock, H = 3": ("lock", 3, {}, 100_000),
     "deep-sea, N = 30": ("deep-sea", 30, {}, 100_000),
     "CartPole, H = 200": ("gymnax:CartPole-v1", 200, {}, 100_000),
-    "MinAtar Breakout, H = 100": ("pgx:minatar-breakout", 100, {}, 300_000),
+    "MinAtar Breakout, H = 100": ("pgx:minatar-breakout", 100, {}, 100_000),
 }
 QUICK = {"lock, H = 2": ("lock", 2, {"num_actions": 2}, 1000)}
 
