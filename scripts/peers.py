@@ -67,6 +67,8 @@ def plot(rows: list[study.Row], path: Path) -> None:
             returns, place = [row["return"] for row in runs], list(METHODS).index(method)
             panel.barh(place, np.mean(returns), 0.7, color="#2a6fb0" if method == "RVFS" else "0.72")
             panel.plot(returns, [place] * len(runs), "o", color="0.15", markersize=3)
+        for method in set(METHODS) - {row["method"] for row in same}:
+            panel.text(0, list(METHODS).index(method), " not run", va="center", color="0.4")
         panel.set_yticks(range(len(METHODS)), list(METHODS) if index % 3 == 0 else [""] * len(METHODS))
         panel.set(title=f"{task}\n{budget:,} steps", xlabel="return", ylim=(len(METHODS) - 0.4, -0.6))
         panel.grid(False, axis="y")

@@ -6,6 +6,7 @@ problems  steps to solve, by horizon, actions, latent states and exogenous bits
 """
 
 import argparse
+import signal
 from typing import Any
 
 import jax
@@ -114,8 +115,13 @@ def at_size(axis: str, size: int, kind: str, seeds: int) -> list[study.Row]:
     name, argument, others, *_ = PROBLEMS[axis]
     env, rows = rvfs_envs.make(name, **{**others, argument: size}), []
     target = env.optimal_return - 0.05 * (env.optimal_return - env.worst_return)
+
+    def stop_if_solved(one: dict[str, Any]) -> None:
+        if one["return_mean"] - 2 * one["return_stderr"] >= target:
+            signal.raise_signal(signal.SIGINT)
+
     for seed in range(seeds):
-        result, row = study.run(env, seed, kind)
+        result, row = study.run(env, seed, kind, callback=stop_if_solved)
         good = [one["simulator_steps"] for one in result.rounds if one["return_mean"] >= target]
         solved = row["return"] >= target
         steps = min(good, default=result.simulator_steps) if solved else np.nan
