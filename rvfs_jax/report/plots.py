@@ -193,7 +193,11 @@ def planner(groups: Groups) -> Figure | None:
         for row, results in enumerate(finished.values()):
             scored = [result for result in results if result.get(f"{prefix}return_mean") is not None]
             if prefix and not scored:
-                place = {"transform": axes.get_yaxis_transform(), "va": "center", "color": "0.4"}
+                place: dict[str, Any] = {
+                    "transform": axes.get_yaxis_transform(),
+                    "va": "center",
+                    "color": "0.4",
+                }
                 axes.text(
                     0.01, row + shift, "no planner score: none exists, or it costs too many steps", **place
                 )
