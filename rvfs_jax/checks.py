@@ -194,8 +194,8 @@ def _check_pure(key: Array, env: Any) -> None:
 
 def _check_spelling(env: Any) -> None:
     """An optional member under a near name would be ignored in silence."""
+    public = [name for name in dir(env) if not name.startswith("_")]
     for member in ("is_terminal", "legal_actions"):
-        public = [name for name in dir(env) if not name.startswith("_")]
         near = [] if hasattr(env, member) else difflib.get_close_matches(member, public, 1, 0.82)
         if near and callable(getattr(env, near[0])):
             raise ValueError(

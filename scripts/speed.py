@@ -56,6 +56,10 @@ def bare(env: Any) -> Callable[..., Any]:
     return step
 
 
+def cheap_policy(env: Any) -> Callable[..., jax.Array]:
+    return lambda obs, layer, legal=None: jnp.argmax(obs[: env.num_actions])
+
+
 def batch_sizes(quick: bool) -> list[int]:
     return [160] if quick else [160 * 4**n for n in range(5 if jax.default_backend() == "cpu" else 7)]
 
@@ -64,10 +68,7 @@ def kernels(args: argparse.Namespace) -> list[study.Row]:
     env, key, linear = noisy_lock(args.quick), jax.random.key(0, impl=args.key_kind), rvfs.values.Linear()
     seen = jax.vmap(lambda k: env.observe(env.init(k)))(jax.random.split(key, 32))
     params = jax.jit(linear.fit)(key, rvfs.values.Regression.of(seen[None], seen[None, :, 0]))
-    each = 4 * env.num_actions
-
-    def policy(obs: jax.Array, layer: jax.Array, legal: Any = None) -> jax.Array:
-        return jnp.argmax(obs[: env.num_actions])
+    each, policy = 4 * env.num_actions, cheap_policy(env)
 
     def draw(key: jax.Array, state: Any) -> Any:
         return rvfs.draw(key, env, jax.tree.map(lambda x: x[None], state), jnp.zeros(1, int), 4)
@@ -122,9 +123,7 @@ def at_scale(what: str, count: int, kind: str, quick: bool) -> study.Row:
     env = noisy_lock(True) if quick else rvfs_envs.make("lock", 20, distractors=30)
     key, state = jax.random.key(0, impl=kind), env.init(jax.random.key(0))
     backup = jax.jit(lambda key: rvfs.backup(key, env, jnp.sum, state, count))
-
-    def policy(obs: jax.Array, layer: jax.Array, legal: Any = None) -> jax.Array:
-        return jnp.argmax(obs[: env.num_actions])
+    policy = cheap_policy(env)
 
     def work() -> Any:
         if what == "backup":

@@ -54,9 +54,8 @@ class Judge:
         tolerance, flawless = self.tolerance(score), self._is_flawless(score)
         if sweep.full:
             return "full"
-        if not math.isfinite(
-            sweep.estimate + sweep.shortfall
-        ):  # Extrapolation can overflow over many layers.
+        # Extrapolation can overflow over many layers.
+        if not math.isfinite(sweep.estimate + sweep.shortfall):
             return "estimate"
         # A random simulator has rare outcomes without end, so a few failures in a hundred are let through.
         if sweep.failures > (0 if plan.deterministic else 0.03 * sweep.tests):
@@ -111,7 +110,7 @@ class Judge:
         return True
 
     def caution(self, sweep: Round, track: Track, score: Score) -> float:
-        """How far the next round's values should lean low between noisy core states.
+        """How far the next round's values should lean low between core states.
 
         Averaging over neighbours leaks value through walls. That shows as an estimate far above the
         return. Leaning low also slows the spread of true value, so it is kept only if it raised the return.
@@ -119,8 +118,7 @@ class Judge:
         if sweep.plan.caution:
             helped = score.mean > track.top_without_caution + 2 * score.stderr + self.tolerance(score)
             return _CAUTION * helped
-        if (sweep.plan.exact and not (sweep.plan.deterministic and sweep.full)) or not self.recipes[
-            track.name
-        ].pointwise:
+        interpolates = not sweep.plan.exact or (sweep.plan.deterministic and sweep.full)
+        if not (interpolates and self.recipes[track.name].pointwise):
             return 0.0
         return _CAUTION * (sweep.estimate - score.mean > self.pilot.span / 8 + 3 * score.stderr)
