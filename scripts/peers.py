@@ -1,6 +1,11 @@
-"""RVFS beside its peers, at an equal budget of simulator steps. Needs the extras `peers` and `pgx`."""
+"""RVFS beside its peers, at an equal budget of simulator steps.
+
+Needs the extras `peers`, `pgx`, `jumanji` and `xminigrid`. Each run is added to `peers.jsonl` in the output
+folder, and one that is already there is not run again.
+"""
 
 import functools
+import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,96 +14,144 @@ from typing import Any
 import jax
 import numpy as np
 
-import rivals
-import rvfs_envs
+import no_resets
 import rvfs_jax as rvfs
+import searches
 import study
+from rules import RULES
+from rvfs_jax.run.timing import CompileClock
+from tasks import EVERY, QUICK, TASKS, Task
 
-TASKS: dict[str, tuple[str, int, dict[str, Any], int]] = {
-    # label: environment, horizon, its arguments, the budget
-    "lock, H = 100": ("lock", 100, {}, 100_000),
-    "noisy lock, H = 100": ("lock", 100, {"distractors": 100}, 500_000),
-    "lock, H = 3": ("lock", 3, {}, 100_000),
-    "deep-sea, N = 30": ("deep-sea", 30, {}, 100_000),
-    "CartPole, H = 200": ("gymnax:CartPole-v1", 200, {}, 100_000),
-    "MinAtar Breakout, H = 100": ("pgx:minatar-breakout", 100, {}, 100_000),
-}
-QUICK = {"lock, H = 2": ("lock", 2, {"num_actions": 2}, 1000)}
+Learn = Callable[[jax.Array], tuple[list[Any], int]]
+"""From a key to one or more policies, and the simulator steps that they took."""
 
 
-def ours(env: Any, budget: int) -> Callable[[jax.Array], rivals.Outcome]:
-    def run(key: jax.Array) -> rivals.Outcome:
-        training, scoring = jax.random.split(key)
-        result = rvfs.train(training, env, max_steps=budget)
-        return rvfs.evaluate(scoring, env, result.policy, rivals.EPISODES), result.simulator_steps
+def ours(env: Any, task: Task, **switches: bool) -> Learn:
+    algorithm: Any = rvfs.RVFS()
+    if switches:
+        from rvfs_jax.adaptation.stream import Stream
 
-    return run
+        algorithm = Stream(**switches)
+
+    def learn(key: jax.Array) -> tuple[list[Any], int]:
+        result = rvfs.train(key, env, algorithm, max_steps=task.budget)
+        return [result.policy], result.simulator_steps
+
+    return learn
 
 
-METHODS: dict[str, Callable[[Any, int], Any]] = {
+def peer(name: str, small: bool, env: Any, task: Task) -> Learn | None:
+    settings = getattr(no_resets, name)[task.kind]
+    if small and task.kind == "vector":  # Those were published for a budget under ours.
+        return None
+    settings = settings.smaller(max(settings.envs // 128, 4)) if small else settings
+    return getattr(no_resets, name.lower())(env, task.budget, settings, task.reward_scale)
+
+
+def rule(env: Any, task: Task) -> Learn | None:
+    def learn(key: jax.Array) -> tuple[list[Any], int]:
+        policy, steps = RULES[task.name](key, env, task.budget)
+        return [policy], steps
+
+    return learn if task.name in RULES else None
+
+
+LEARNERS: dict[str, Callable[[Any, Task], Learn | None]] = {
     "RVFS": ours,
-    "PPO": functools.partial(rivals.without_resets, "PPO"),
-    "DQN": functools.partial(rivals.without_resets, "DQN"),
-    "Gumbel MuZero": rivals.tree_search,
-    "search": rivals.distinct_search,
-    "search, told the state": lambda env, budget: rivals.distinct_search(rivals.Told(env), budget),
+    "PQN": functools.partial(peer, "PQN", False),
+    "PQN-small": functools.partial(peer, "PQN", True),
+    "PPO": functools.partial(peer, "PPO", False),
+    "PPO-small": functools.partial(peer, "PPO", True),
+    "rule": rule,
+    "no-resets": functools.partial(ours, resets=False),
+    "no-shared-key": functools.partial(ours, shared_key=False),
 }
+SEARCHES: dict[str, Callable[[Any, int], Any]] = {  # These score themselves.
+    "MuZero": searches.tree_search,
+    "search": searches.distinct_search,
+    "search-told": lambda env, budget: searches.distinct_search(searches.Told(env), budget),
+}
+METHODS = [*LEARNERS, *SEARCHES]
 
 
-def measure(label: str, method: str, seeds: int) -> list[study.Row]:
-    name, horizon, args, budget = (TASKS | QUICK)[label]
-    if method == "search, told the state" and name != "lock":  # The others hide nothing worth telling.
-        return []
-    run, rows = METHODS[method](rvfs_envs.make(name, horizon, **args), budget), []
-    for seed in range(seeds):
-        began = time.perf_counter()
-        score, steps = run(jax.random.key(seed))
-        found = {"return": score.mean, "stderr": score.stderr, "steps": steps}
-        found |= {"seconds": time.perf_counter() - began, "hardware": study.hardware()}
-        rows.append({"task": label, "budget": budget, "method": method, "seed": seed, **found})
-    return rows
+def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
+    """One run of the method as a function of a key, or None where the method does not apply."""
+    env = task.make()
+    if method in SEARCHES:
+        searched = ("lock",) if method == "search-told" else ("lock", "deep-sea", "walkers", "rooms")
+        learn = SEARCHES[method](env, task.budget) if task.name in searched else None
+    else:
+        learn = LEARNERS[method](env, task)
+
+    def run(key: jax.Array) -> study.Row:
+        (training, scoring), began = jax.random.split(key), time.perf_counter()
+        with CompileClock() as compiling:
+            found, steps = learn(training)
+        times = {"warm_seconds": time.perf_counter() - began - compiling.seconds, "peak_gib": study.peak_gib()}
+        score = found if method in SEARCHES else max(task.score(scoring, env, policy) for policy in found)
+        return {"return": score.mean, "stderr": score.stderr, "steps": steps, **times}
+
+    return None if learn is None else run
+
+
+def measure(label: str, budget: int, method: str, seeds: list[int], path: Path) -> None:
+    run = scored(EVERY[label]._replace(budget=budget), method)
+    for seed in seeds if run else ():
+        row = {"task": label, "budget": budget, "method": method, "seed": seed}
+        with path.open("a", encoding="utf-8") as file:
+            print(json.dumps(row | run(jax.random.key(seed)) | {"hardware": study.hardware()}), file=file)
+
+
+def stored(path: Path) -> list[study.Row]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()] if path.exists() else []
 
 
 def plot(rows: list[study.Row], path: Path) -> None:
     by_task = study.groups(rows, "task", "budget")
-    page, panels = study.figure(len(by_task), 3)
-    for index, (panel, ((task, budget), same)) in enumerate(zip(panels, by_task.items(), strict=True)):
-        for (method,), runs in study.groups(same, "method").items():
-            returns, place = [row["return"] for row in runs], list(METHODS).index(method)
+    page, panels = study.figure(len(by_task), 5)
+    for panel, ((task, budget), same) in zip(panels, by_task.items(), strict=True):
+        by_method = study.groups(same, "method")
+        for place, ((method,), runs) in enumerate(by_method.items()):
+            returns = [row["return"] for row in runs]
             panel.barh(place, np.mean(returns), 0.7, color="#2a6fb0" if method == "RVFS" else "0.72")
             panel.plot(returns, [place] * len(runs), "o", color="0.15", markersize=3)
-        for method in set(METHODS) - {row["method"] for row in same}:
-            panel.text(0, list(METHODS).index(method), " not run", va="center", color="0.4")
-        panel.set_yticks(range(len(METHODS)), list(METHODS) if index % 3 == 0 else [""] * len(METHODS))
-        panel.set(title=f"{task}\n{budget:,} steps", xlabel="return", ylim=(len(METHODS) - 0.4, -0.6))
+        panel.set_yticks(range(len(by_method)), [method for (method,) in by_method])
+        panel.set(title=f"{task}, {budget:,} steps", xlabel="return", ylim=(len(by_method) - 0.4, -0.6))
         panel.grid(False, axis="y")
     page.savefig(path)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = study.options(__doc__, key_kind=False)
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--tasks", nargs="+", choices=list(EVERY), default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--times", type=float, default=1, help="multiply each budget by this")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     args = parser.parse_args(argv)
-    labels, seeds = (QUICK, 1) if args.quick else (args.tasks, 3)
-    tasks = [(label, method, seeds) for label in labels for method in args.methods]
-    runs = (measure(*t) for t in tasks) if args.quick else study.in_new_processes(measure, tasks, args.jobs)
-    table: list[study.Row] = []
-    study.print_row("Task", "Method", "Return", "s.e.", "Simulator steps", "Seconds", head=True)
-    for rows in filter(None, runs):
+    labels, seeds = (QUICK, 1) if args.quick else (args.tasks, args.seeds)
+    args.out.mkdir(parents=True, exist_ok=True)
+    path = args.out / "peers.jsonl"
+    cells = [(t, round(EVERY[t].budget * args.times), method) for t in labels for method in args.methods]
+    done = study.groups(stored(path), "task", "budget", "method", "seed")
+    work = [(*cell, left, path) for cell in cells if (left := [s for s in range(seeds) if (*cell, s) not in done])]
+    if work:
+        list((measure(*w) for w in work) if args.quick else study.in_new_processes(measure, work, args.jobs))
+    found = study.groups(stored(path), "task", "budget", "method")
+    table = [found[cell] for cell in cells if cell in found]
+    study.print_row("Task", "Method", "Seeds", "Return", "s.e.", "Simulator steps", "Warm seconds", head=True)
+    for rows in table:
         study.print_row(
             rows[0]["task"],
             rows[0]["method"],
-            study.spread((row["return"] for row in rows), ".3g"),
+            len(rows),
+            study.spread(row["return"] for row in rows),
             f"{max(row['stderr'] for row in rows):.2g}",
             study.spread((row["steps"] for row in rows), ",.0f"),
-            f"{rows[-1]['seconds']:.1f}",
+            f"{np.mean([row['warm_seconds'] for row in rows]):.1f}",
         )
-        table += rows
-        study.write_csv(args.out / "peers.csv", table)
     if table:
-        plot(table, args.out / "peers.png")
+        plot([row for rows in table for row in rows], args.out / "peers.png")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
 from rvfs_envs.adapters.gymnax import GymnaxAdapter
 from rvfs_envs.adapters.jumanji import JumanjiAdapter
 from rvfs_envs.adapters.pgx import PgxAdapter
+from rvfs_envs.adapters.xminigrid import XMiniGridAdapter
 from rvfs_envs.exact import Solution
 from rvfs_envs.registry import Description, describe, make
 from rvfs_envs.tabular import Tabular
@@ -16,6 +17,7 @@ __all__ = [
     "PgxAdapter",
     "Solution",
     "Tabular",
+    "XMiniGridAdapter",
     "describe",
     "make",
 ]

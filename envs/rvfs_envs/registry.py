@@ -6,14 +6,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import file, gymnasium, gymnax, jumanji, pgx
+from rvfs_envs.adapters import file, gymnasium, gymnax, jumanji, pgx, xminigrid
 from rvfs_envs.block_mdp import block_mdp
 from rvfs_envs.deep_sea import deep_sea
 from rvfs_envs.exo_lock import exo_lock
 from rvfs_envs.image_lock import image_lock
+from rvfs_envs.knapsack import knapsack
 from rvfs_envs.lock import lock
+from rvfs_envs.lost_sales import lost_sales
 from rvfs_envs.maze import maze
+from rvfs_envs.put import put
 from rvfs_envs.random_mdp import low_rank_mdp, random_mdp
+from rvfs_envs.rooms import rooms
+from rvfs_envs.walkers import walkers
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {
     "lock": lock,
@@ -21,6 +26,11 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "image-lock": image_lock,
     "deep-sea": deep_sea,
     "maze": maze,
+    "walkers": walkers,
+    "rooms": rooms,
+    "lost-sales": lost_sales,
+    "put": put,
+    "knapsack": knapsack,
     "random-mdp": random_mdp,
     "block-mdp": block_mdp,
     "low-rank-mdp": low_rank_mdp,
@@ -31,6 +41,7 @@ _ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str
     "pgx": (pgx.from_id, "A one-player pgx game: 2048 or MinAtar. Give a horizon."),
     "jumanji": (jumanji.from_id, "A jumanji environment with discrete or multi-discrete actions."),
     "gymnasium": (gymnasium.from_id, "A Gymnasium environment with discrete actions, stepped on the host."),
+    "xminigrid": (xminigrid.from_id, "An XLand-MiniGrid environment; arguments go to its parameters."),
 }
 
 
@@ -46,8 +57,8 @@ def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
     """Build an environment. `describe()` lists the names and their arguments.
 
     Args:
-        name: a built-in such as `lock`, or `gymnax:ID`, `pgx:ID`, `jumanji:ID`, `gymnasium:ID` or
-            `file.py:Name`.
+        name: a built-in such as `lock`, or `gymnax:ID`, `pgx:ID`, `jumanji:ID`, `gymnasium:ID`,
+            `xminigrid:ID` or `file.py:Name`.
         horizon: the steps in an episode; by default the environment's own.
         **args: the environment's arguments.
 

@@ -1,4 +1,4 @@
-"""The peers. Each takes a simulator and a budget, and gives a function from a key to an `Outcome`."""
+"""The peers that search. Each takes a simulator and a budget, and gives a function from a key to an `Outcome`."""
 
 import dataclasses
 from typing import Any
@@ -7,20 +7,11 @@ import jax
 import jax.numpy as jnp
 import mctx
 import numpy as np
-import rejax
-from gymnax.environments import spaces
 
 import rvfs_jax as rvfs
 
 Outcome = tuple[rvfs.Score, int]
 EPISODES = 1000
-
-# The settings that rejax publishes for its CartPole task.
-PPO = {"num_envs": 5, "num_steps": 100, "num_epochs": 5, "num_minibatches": 5, "learning_rate": 7.5e-4}
-PPO |= {"max_grad_norm": 0.5, "ent_coef": 0.01, "agent_kwargs": {"activation": "tanh"}}
-DQN = {"num_envs": 10, "buffer_size": 50_000, "fill_buffer": 5000, "batch_size": 100, "num_epochs": 5}
-DQN |= {"max_grad_norm": 10, "learning_rate": 1e-3, "polyak": 0.98, "eps_end": 0.05, "ddqn": True}
-DQN |= {"exploration_fraction": 0.5, "agent": "DuelingQNetwork", "agent_kwargs": {"activation": "swish"}}
 
 
 def is_terminal(env: Any, state: Any) -> jax.Array:
@@ -29,62 +20,6 @@ def is_terminal(env: Any, state: Any) -> jax.Array:
 
 def flat(observation: Any) -> jax.Array:
     return jnp.concatenate([jnp.ravel(x).astype(jnp.float32) for x in jax.tree.leaves(observation)])
-
-
-@dataclasses.dataclass(eq=False)
-class Episodic:
-    """A simulator as rejax wants it: it restarts by itself, and the observation includes the time."""
-
-    env: Any
-    default_params = None
-
-    def __deepcopy__(self, memo: Any) -> "Episodic":
-        return self
-
-    def features(self, observation: Any, layer: Any) -> jax.Array:
-        return jnp.append(flat(observation), layer / self.env.horizon)
-
-    def reset(self, key: jax.Array, params: Any = None) -> tuple[jax.Array, Any]:
-        state = self.env.init(key)
-        return self.features(self.env.observe(state), 0), (state, jnp.int32(0))
-
-    def step(self, key: jax.Array, both: Any, action: jax.Array, params: Any = None) -> tuple[Any, ...]:
-        (moving, starting), layer = jax.random.split(key), both[1] + 1
-        state, reward = self.env.step(moving, both[0], action)
-        done = is_terminal(self.env, state) | (layer == self.env.horizon)
-        onward = (self.features(self.env.observe(state), layer), (state, layer))
-        seen, both = jax.tree.map(lambda a, b: jnp.where(done, a, b), self.reset(starting), onward)
-        return seen, both, jnp.float32(reward), done, {}
-
-    def action_space(self, params: Any = None) -> spaces.Discrete:
-        return spaces.Discrete(self.env.num_actions)
-
-    def observation_space(self, params: Any = None) -> spaces.Box:
-        return spaces.Box(-np.inf, np.inf, jax.eval_shape(self.reset, jax.random.key(0))[0].shape)
-
-
-def without_resets(name: str, env: Any, budget: int) -> Any:
-    """rejax's PPO or DQN, scored by its greedy policy."""
-    task, settings = Episodic(env), dict(PPO if name == "PPO" else DQN)
-    settings |= {"total_timesteps": budget, "eval_freq": budget, "skip_initial_evaluation": True}
-    if name == "DQN":
-        settings["fill_buffer"] = min(DQN["fill_buffer"], budget // 2)
-    learner = getattr(rejax, name).create(env=task, **settings).replace(eval_callback=lambda *_: 0.0)
-    train = jax.jit(lambda key: learner.train(key)[0])
-
-    def run(key: jax.Array) -> Outcome:
-        training, scoring = jax.random.split(key)
-        trained = train(training)
-
-        def policy(obs: Any, layer: jax.Array, legal: Any = None) -> jax.Array:
-            x = task.features(obs, layer)[None]
-            if name == "PPO":
-                return learner.actor.apply(trained.actor_ts.params, x, method="_action_dist").logits.argmax()
-            return learner.agent.apply(trained.q_ts.params, x).argmax()
-
-        return rvfs.evaluate(scoring, env, policy, EPISODES), int(trained.global_step)
-
-    return run
 
 
 def tree_search(env: Any, budget: int) -> Any:

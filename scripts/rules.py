@@ -1,0 +1,50 @@
+"""What someone in each field does today. Each takes a key and gives a policy and the steps that it used."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import rvfs_jax as rvfs
+import rvfs_envs.put as put
+
+
+def base_stock(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    """Order up to a level, the best of 20 to 35 on the same simulated demands."""
+
+    def up_to(level: int) -> Any:
+        return lambda obs, layer, legal=None: jnp.clip(level - obs.sum(), 0, env.num_actions - 1)
+
+    levels = jnp.arange(20, 36)
+    keys = jax.random.split(key, budget // (len(levels) * env.horizon))
+    returns = jax.vmap(lambda n: jax.vmap(lambda k: rvfs.rollout(k, env, up_to(n)).rewards.sum())(keys))(levels)
+    return up_to(int(levels[returns.mean(1).argmax()])), returns.size * env.horizon
+
+
+def value_per_weight(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    return lambda obs, layer, legal=None: jnp.where(legal, obs["values"] / obs["weights"], -1).argmax(), 0
+
+
+def longstaff_schwartz(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    """Regress what holding will pay on a cubic in the price, over the paths that are in the money."""
+    keys = jax.random.split(key, budget // env.horizon)
+    prices = jax.vmap(lambda k: rvfs.rollout(k, env, lambda *_: 0).observations)(keys)
+    prices = np.asarray(prices, float).T / put.STRIKE
+    discounts = np.exp(-put.RATE * np.arange(1, env.horizon + 1) / env.horizon)
+    payoffs = discounts[:, None] * np.maximum(1 - prices, 0)
+    cash, holding = payoffs[-1], np.zeros((env.horizon, 4))
+    for date in reversed(range(env.horizon - 1)):
+        inside = payoffs[date] > 0
+        holding[date] = np.polyfit(prices[date, inside], cash[inside], 3)
+        cash = np.where(inside & (payoffs[date] > np.polyval(holding[date], prices[date])), payoffs[date], cash)
+
+    def policy(obs: Any, layer: jax.Array, legal: Any = None) -> jax.Array:
+        price = obs / put.STRIKE
+        payoff = jnp.asarray(discounts)[layer] * (1 - price)
+        return (payoff > jnp.maximum(jnp.polyval(jnp.asarray(holding)[layer], price), 0)).astype(jnp.int32)
+
+    return policy, prices.size
+
+
+RULES = {"lost-sales": base_stock, "knapsack": value_per_weight, "put": longstaff_schwartz}

@@ -1,0 +1,65 @@
+"""The tasks on which RVFS meets its peers, and how a policy is scored on them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+import rvfs_envs
+import rvfs_jax as rvfs
+
+
+class Task(NamedTuple):
+    name: str
+    horizon: int | None
+    budget: int
+    kind: str  # which published settings the peers get: "vector", "grid" or "window"
+    args: dict[str, Any] = {}  # noqa: RUF012
+    episodes: int = 1000
+    reward_scale: float = 1.0  # for the peers, which need rewards of about 1
+
+    def make(self) -> Any:
+        return rvfs_envs.make(self.name, self.horizon, **self.args)
+
+    def score(self, key: jax.Array, env: Any, policy: Any) -> rvfs.Score:
+        return rvfs.evaluate(key, Solved(env) if self.kind == "window" else env, policy, self.episodes)
+
+
+@dataclasses.dataclass(eq=False)
+class Solved:
+    """Any reward counts as 1, so that the return is the share of layouts solved."""
+
+    env: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, jax.Array]:
+        after, reward = self.env.step(key, state, action)
+        return after, 1.0 * (reward > 0)
+
+
+TASKS = {
+    "lock": Task("lock", 100, 100_000, "vector"),
+    "noisy-lock": Task("lock", 100, 500_000, "vector", {"distractors": 100}),
+    "deep-sea": Task("deep-sea", 30, 100_000, "vector"),
+    "walkers": Task("walkers", None, 1_000_000, "vector"),
+    "rooms": Task("rooms", None, 2_000_000, "vector"),
+    "doorkey-8x8": Task("xminigrid:MiniGrid-DoorKey-8x8", 200, 5_000_000, "window"),
+    "unlock-pickup": Task("xminigrid:MiniGrid-UnlockPickUp", 200, 5_000_000, "window"),
+    "lost-sales": Task("lost-sales", None, 2_000_000, "vector", episodes=40_000),
+    "put": Task("put", None, 2_000_000, "vector", episodes=1_000_000, reward_scale=0.1),
+    "knapsack": Task("knapsack", None, 2_000_000, "vector", episodes=100_000),
+    "breakout": Task("pgx:minatar-breakout", 1000, 1_000_000, "grid", episodes=256),
+    "asterix": Task("pgx:minatar-asterix", 1000, 1_000_000, "grid", episodes=256),
+    "space-invaders": Task("pgx:minatar-space_invaders", 1000, 1_000_000, "grid", episodes=256),
+    "2048": Task("pgx:2048", 1500, 2_000_000, "grid", episodes=256, reward_scale=0.01),
+    "snake": Task("jumanji:Snake-v1", 500, 2_000_000, "grid", episodes=256),
+}
+STRETCH = {
+    "rooms-all-doors": Task("rooms", None, 10_000_000, "vector", {"all_doors": True}),
+    "doorkey-16x16": Task("xminigrid:MiniGrid-DoorKey-16x16", 200, 10_000_000, "window"),
+    "blocked-unlock-pickup": Task("xminigrid:MiniGrid-BlockedUnlockPickUp", 200, 10_000_000, "window"),
+}
+QUICK = {"quick": Task("lock", 2, 5000, "vector", {"num_actions": 2})}
+EVERY = TASKS | STRETCH | QUICK
