@@ -11,13 +11,13 @@ from rvfs_jax.checks import check_env
 from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
 from rvfs_jax.members import Stacked
 from rvfs_jax.policies import Mixture, Planner, Policy
-from rvfs_jax.protocol import Environment
+from rvfs_jax.protocol import Environment, SimulatorError
 from rvfs_jax.run.evaluation import evaluate
 from rvfs_jax.run.exporting import export
 from rvfs_jax.run.progress import Progress
 from rvfs_jax.run.result import Result
 from rvfs_jax.run.storage import load, save
-from rvfs_jax.run.training import train, train_seeds
+from rvfs_jax.run.training import learner, train, train_seeds
 
 __all__ = [
     "RVFS",
@@ -31,6 +31,7 @@ __all__ = [
     "Result",
     "Score",
     "SimGolf",
+    "SimulatorError",
     "Stacked",
     "Status",
     "backup",
@@ -41,6 +42,7 @@ __all__ = [
     "evaluate",
     "export",
     "kernels",
+    "learner",
     "load",
     "policies",
     "rollout",

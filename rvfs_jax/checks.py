@@ -24,6 +24,10 @@ MAX_OBSERVATION = 1 << 22
 """The most entries in one observation."""
 
 
+class TooLargeError(ValueError):
+    """A run would not fit in the memory that it is allowed."""
+
+
 def check_count(name: str, value: Any, most: int | None = None, least: int = 1) -> None:
     """Raise unless `value` is a whole number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:

@@ -42,12 +42,12 @@ def _sketch(x: Array) -> Array:
     """Signed sums over residue classes of coprime sizes, so that no two pixels share all their sums."""
     blocks = []
     for size in _SKETCH_BLOCKS:
-        signs = np.where(_mix(np.arange(x.size, dtype=np.uint32) + np.uint32(size << 24)) >> 31, 1, -1)
+        signs = np.where(scramble(np.arange(x.size, dtype=np.uint32) + np.uint32(size << 24)) >> 31, 1, -1)
         blocks.append(jnp.pad(x * signs.astype(np.float32), (0, -x.size % size)).reshape(-1, size).sum(0))
     return jnp.concatenate(blocks)
 
 
-def _mix(bits: Array | np.ndarray) -> Array | np.ndarray:
+def scramble(bits: Array | np.ndarray) -> Array | np.ndarray:
     """An invertible scramble of 32-bit words."""
     for factor in (0x7FEB352D, 0x846CA68B):
         bits = (bits ^ (bits >> 15)) * np.uint32(factor)
@@ -64,8 +64,8 @@ def fingerprint(observation: Observation) -> Array:
             leaf = jax.lax.bitcast_convert_type(leaf, jnp.uint32)
         words.append(leaf.astype(jnp.uint32).ravel())
     bits = jnp.concatenate(words)
-    salts = _mix(np.arange(1, 2 * bits.size + 1, dtype=np.uint32)).reshape(2, -1)
-    return _mix(_mix(bits) + salts).sum(1, dtype=jnp.uint32)
+    salts = scramble(np.arange(1, 2 * bits.size + 1, dtype=np.uint32)).reshape(2, -1)
+    return scramble(scramble(bits) + salts).sum(1, dtype=jnp.uint32)
 
 
 def extent(features: Array, mask: Array) -> tuple[Array, Array]:

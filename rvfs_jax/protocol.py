@@ -46,10 +46,17 @@ class Transition(NamedTuple):
     fault: Array  # [] int32: see `Fault`
 
 
+class SimulatorError(ValueError):
+    """The simulator gave a NaN or an infinity. From `train`, `policy` is the best one so far, or None."""
+
+    policy: Any = None
+
+
 class Fault:
     """Codes that say which action gave a non-finite draw. Zero is none, so batches reduce by `max`."""
 
     NONE = 0
+    AT_START = -1  # in place of a layer: the observation came from `init`
 
     @staticmethod
     def encode(observation_bad: Array, reward_bad: Array, action: Array) -> Array:
@@ -59,8 +66,10 @@ class Fault:
     def check(code: ArrayLike, layer: int) -> None:
         """Raise if `code`, one draw's or the largest of a batch at `layer`, is a fault."""
         if (worst := int(np.max(code))) != Fault.NONE:
+            if layer == Fault.AT_START:
+                raise SimulatorError("init gave a non-finite observation. Make it finite for every start.")
             action, in_reward = divmod(worst - 1, 2)
-            raise ValueError(
+            raise SimulatorError(
                 f"step gave a non-finite {'reward' if in_reward else 'observation'} at layer {layer}, "
                 f"action {action}. Make it finite for every state that can be reached, or rule the "
                 "action out with legal_actions."
@@ -195,6 +204,11 @@ class Simulator:
     def round_up(self, batch: int) -> int:
         """The smallest batch of at least this size that the devices can share evenly."""
         return -(-batch // self.num_devices) * self.num_devices
+
+    def replicated(self, tree: PyTree) -> PyTree:
+        """`tree` whole on each device, as compiled code returns it, so that it causes no second trace."""
+        whole = None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
+        return jax.device_put(tree, whole)
 
     def map(self, fn: Callable[..., Any], *batches: PyTree, shared: tuple[PyTree, ...] = ()) -> Any:
         """`vmap(fn)`, each device taking an equal share. The batch size must come from `round_up`.

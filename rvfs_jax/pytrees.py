@@ -97,6 +97,19 @@ def nbytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def by_name(tree: PyTree) -> dict[str, Any]:
+    """Each leaf under its path, such as `core/used`, which holds no name of a class."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def from_names(like: T, leaves: dict[str, Any]) -> T:
+    """The reverse of `by_name`, given a tree of the same structure."""
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in by_name(like)])
+
+
 def to_device(tree: PyTree) -> PyTree:
     """NumPy leaves as JAX arrays, which a traced layer can index."""
     return jax.tree.map(jax.numpy.asarray, tree)

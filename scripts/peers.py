@@ -19,6 +19,7 @@ import rvfs_jax as rvfs
 import searches
 import study
 from rules import RULES
+from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.run.timing import CompileClock
 from tasks import EVERY, QUICK, TASKS, Task
 
@@ -27,11 +28,7 @@ Learn = Callable[[jax.Array], tuple[list[Any], int]]
 
 
 def ours(env: Any, task: Task, **switches: bool) -> Learn:
-    algorithm: Any = rvfs.RVFS()
-    if switches:
-        from rvfs_jax.adaptation.stream import Stream
-
-        algorithm = Stream(**switches)
+    algorithm = Stream(**switches) if switches else rvfs.RVFS()
 
     def learn(key: jax.Array) -> tuple[list[Any], int]:
         result = rvfs.train(key, env, algorithm, max_steps=task.budget)

@@ -26,7 +26,7 @@ class Task(NamedTuple):
     seeds: int = 5
     args: dict[str, Any] = {}  # noqa: RUF012
     values: str | None = None
-    schedule: Any = "sweep"
+    schedule: Any = None
     max_steps: int | None = None
     relative: bool = False
 

@@ -61,5 +61,8 @@ STRETCH = {
     "doorkey-16x16": Task("xminigrid:MiniGrid-DoorKey-16x16", 200, 10_000_000, "window"),
     "blocked-unlock-pickup": Task("xminigrid:MiniGrid-BlockedUnlockPickUp", 200, 10_000_000, "window"),
 }
+CHECKS = {  # PQN is reported at about 45 here
+    "gymnax-asterix": Task("gymnax:Asterix-MinAtar", 1000, 2_000_000, "grid", episodes=256),
+}
 QUICK = {"quick": Task("lock", 2, 5000, "vector", {"num_actions": 2})}
-EVERY = TASKS | STRETCH | QUICK
+EVERY = TASKS | STRETCH | CHECKS | QUICK

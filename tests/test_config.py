@@ -49,7 +49,7 @@ def test_flags_override_the_file(tmp_path):
         ('horizon = "5"', "horizon in .* must be a whole number"),
         ("horizon = 2.5", "must be a whole number"),
         ("seed = true", "must be a whole number"),
-        ('schedule = "sweeep"', "must be 'sweep' or 'recursive'"),
+        ('schedule = "sweeep"', "must be 'sweep' or 'stream' or 'recursive'"),
         ("max_steps = 1\nmax-steps = 2", "twice"),
         ('env = "lock"\nhorizon 5', "not valid TOML.*line 2"),
         (SETTINGS.encode("utf-16"), "Save it as UTF-8"),

@@ -99,6 +99,7 @@ class Outcome(NamedTuple):
     best_policy: Policy | None = None  # a mixture's best member
     notes: tuple[str, ...] = ()  # what was chosen for the user, and why
     warnings: tuple[str, ...] = ()
+    schedule: str | None = None  # of RVFS
 
 
 @runtime_checkable

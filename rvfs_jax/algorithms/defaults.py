@@ -18,7 +18,8 @@ from rvfs_jax.pytrees import Bundle, nbytes
 _CLEAR, _VISIBLE = 7.2, 3.0
 """The contrast at which distances can be relied on at every layer, and at which they show anything."""
 
-_LOW_DIMENSION = 6
+LOW_DIMENSION = 6
+"""Up to this many coordinates, distances tell states apart with no whitening."""
 
 
 @jax.jit
@@ -87,7 +88,7 @@ def _needs_whitening(pilot: Pilot) -> bool:
 
 def tracks(names: list[str], pilot: Pilot, dimension: int) -> list[Track]:
     """The order in which to try the classes."""
-    distances = pilot.exact or dimension <= _LOW_DIMENSION or pilot.contrast >= _VISIBLE
+    distances = pilot.exact or dimension <= LOW_DIMENSION or pilot.contrast >= _VISIBLE
     if len(names) == 1:
         return [Track(names[0], trusted=distances or names[0] != "Nearest", eager=True)]
     nearest = Track("Nearest", trusted=distances, eager=True)
@@ -95,7 +96,7 @@ def tracks(names: list[str], pilot: Pilot, dimension: int) -> list[Track]:
         return [nearest]
     linear = Track("Linear", trusted=pilot.linear_signal, eager=pilot.linear_signal or not pilot.moves)
     neural = Track("Neural", trusted=True, eager=not (distances or pilot.linear_signal) and pilot.moves)
-    if not _LOW_DIMENSION < dimension <= MAX_WHITENED:
+    if not LOW_DIMENSION < dimension <= MAX_WHITENED:
         return [nearest, neural]
     if _needs_whitening(pilot):
         return [linear, nearest, neural]

@@ -1,40 +1,21 @@
-"""RVFS.bc: the settings, and the choice of schedule."""
+"""RVFS.bc: the settings, and which schedule they ask for."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
-from typing import Literal
+from typing import Any, Literal
 
-import jax
-
-from rvfs_jax.algorithms import defaults, recursion
-from rvfs_jax.algorithms.base import Info, Ledger, Outcome, untrained
-from rvfs_jax.algorithms.pilot import Pilot, look_closer, run_pilot
-from rvfs_jax.algorithms.sweep.plan import Footprint, Plan, Recipe, Settings, memory_needed
-from rvfs_jax.algorithms.sweep.rounds import Sweeper
-from rvfs_jax.algorithms.sweep.state import Search
+from rvfs_jax.adaptation.schedule import Chooser
+from rvfs_jax.adaptation.stream import Stream
+from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, Outcome
+from rvfs_jax.algorithms.layered import Layered, RVFSState
 from rvfs_jax.checks import check_count
-from rvfs_jax.features import fitted_to
-from rvfs_jax.policies.base import Policy, PolicyClass, observation_spec
+from rvfs_jax.policies.base import PolicyClass
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.pytrees import storable
 from rvfs_jax.values.base import ValueClass
 
-
-@storable
-@dataclasses.dataclass
-class RVFSState:
-    """A run of RVFS between two steps."""
-
-    footprints: dict[str, Footprint]
-    shapes: list[list[int]]  # of the observation's leaves
-    pilot: Pilot | None = None
-    search: Search | None = None
-    recursion: recursion.Recursion | None = None
-    values: str = ""
-    notes: list[str] = dataclasses.field(default_factory=list)
+_SIZES = ("core_size", "num_samples", "num_regression", "num_test", "clone_episodes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +27,12 @@ class RVFS:
     Args:
         values: the value class. None picks from `Nearest`, `Linear` and `Neural`, and says which.
         policies: the policy class. None takes the one that goes with the value class.
-        schedule: "sweep", or "recursive" for the paper's order, which costs far more steps.
+        schedule: "sweep" lists the states of each layer. "stream" trains one network, and suits simulators
+            where no state is met twice. "recursive" is the paper's order, and costs far more steps. None
+            chooses between the first two as the run goes, or takes the sweep if a class or a size is set.
         epsilon: the accuracy to aim for, as a share of the range of returns.
-        core_size: the most states (in the recursion, pairs) that one layer's core set may hold.
+        core_size: the most states (in the recursion, pairs) that one layer's core set may hold. The
+            stream has one core set for all layers.
         num_samples: `N_sim`, the draws for one backup.
         num_regression: `N_reg`, the next states of a core pair. A sweep may give a pair more.
         num_test: `N_test`, the episodes along which every action is tested.
@@ -59,7 +43,7 @@ class RVFS:
 
     values: ValueClass | None = None
     policies: PolicyClass | None = None
-    schedule: Literal["sweep", "recursive"] = "sweep"
+    schedule: Literal["sweep", "stream", "recursive"] | None = None
     epsilon: float = 0.02
     core_size: int | None = None
     num_samples: int | None = None
@@ -69,13 +53,15 @@ class RVFS:
     stationary: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.schedule not in ("sweep", "recursive"):
-            raise ValueError(f'schedule must be "sweep" or "recursive", not {self.schedule!r}.')
+        if self.schedule not in (None, "sweep", "stream", "recursive"):
+            raise ValueError(
+                f'schedule must be "sweep", "stream", "recursive" or None, not {self.schedule!r}.'
+            )
         if not isinstance(self.epsilon, numbers.Real) or not 0 < self.epsilon < 1:
             raise ValueError(
                 f"epsilon is a share of the range of returns, between 0 and 1, not {self.epsilon!r}."
             )
-        for name in ("core_size", "num_samples", "num_regression", "num_test", "clone_episodes"):
+        for name in _SIZES:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 1 << 30)
         for name, protocol, methods in (
@@ -87,104 +73,31 @@ class RVFS:
                 raise ValueError(
                     f"{name} must be an object with {methods}, such as rvfs.{name}.Linear(), not {given!r}."
                 )
-
-    def _settings(self, sim: Simulator) -> Settings:
-        stationary = (
-            getattr(sim.env.value, "stationary", False) if self.stationary is None else self.stationary
-        )
-        sizes = (self.core_size, self.num_samples, self.num_regression, self.num_test, self.clone_episodes)
-        return Settings(float(self.epsilon), *sizes, bool(stationary))
-
-    def _recipes(self, state: RVFSState, sim: Simulator) -> dict[str, Recipe]:
-        observation = [jax.ShapeDtypeStruct(shape, "float32") for shape in state.shapes]
-        rules = fitted_to(self.policies, observation)
-        return {
-            name: defaults.recipe(
-                name, family, rules, state.pilot, state.footprints[name], sim, self.core_size
+        if self.schedule == "stream" and (unused := [name for name in self._named() if name != "core_size"]):
+            raise ValueError(
+                f"{unused[0]} is a setting of the sweep. The stream has a network of its own and sizes its "
+                f'work by max_steps, so leave {unused[0]} out or set schedule="sweep".'
             )
-            for name, family in defaults.candidates(self.values, observation).items()
-        }
 
-    def init(self, ledger: Ledger, sim: Simulator) -> RVFSState:
-        observation = [jax.ShapeDtypeStruct(*leaf) for leaf in observation_spec(ledger.key, sim)]
-        families = defaults.candidates(self.values, observation)
-        footprints = {name: defaults.footprint(ledger.key, sim, family) for name, family in families.items()}
-        state = RVFSState(footprints, [list(leaf.shape) for leaf in observation])
-        state.values, recipe = next(iter(self._recipes(state, sim).items()))
-        bytes_ = state.footprints[state.values]
-        sites = max(min(16, recipe.max_sites), 0 if recipe.pointwise else 4 * (self.num_regression or 0))
-        smallest = Plan(state.values, False, False, False, sites, sites, 4, 4, self.clone_episodes or 16)
-        needed = memory_needed(smallest, recipe, sim, bytes_)
-        if self.schedule == "recursive":
-            needed = max(needed, recursion.memory_needed(self._settings(sim), sim, bytes_))
-        refuse_memory(needed, ledger, sim, bytes_)
-        return state
+    def _named(self) -> list[str]:
+        """The classes and sizes that the caller has set."""
+        return [name for name in ("values", "policies", *_SIZES) if getattr(self, name) is not None]
 
-    def step(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> tuple[RVFSState, Info]:
-        if (pilot := state.pilot) is None:
-            return state, self._run_pilot(state, ledger, sim)
-        if state.recursion is not None:
-            return state, self._recurser(state, ledger, sim).step(state.recursion)
-        assert state.search is not None
-        if not state.search.tracks:
-            look_closer(pilot, ledger, sim, _dimension(state))
-            state.search.tracks = defaults.tracks(list(state.footprints), pilot, _dimension(state))
-        return state, self._sweeper(state, ledger, sim).step(state.search)
+    def _runner(self, state: Any = None) -> Algorithm:
+        stream = Stream(float(self.epsilon), self.core_size)
+        if self.schedule == "stream":
+            return stream
+        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Layered)}
+        layered = Layered(**{**settings, "schedule": self.schedule or "sweep"})
+        # A run that began as a plain sweep, as all of format 1's defaults did, resumes as one.
+        fixed = self.schedule or self._named() or isinstance(state, RVFSState)
+        return layered if fixed else Chooser(layered, stream)
 
-    def _sweeper(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Sweeper:
-        assert state.pilot is not None
-        return Sweeper(
-            ledger, sim, state.pilot, self._settings(sim), self._recipes(state, sim), state.footprints
-        )
+    def init(self, ledger: Ledger, sim: Simulator) -> Any:
+        return self._runner().init(ledger, sim)
 
-    def _recurser(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> recursion.Recurser:
-        assert state.pilot is not None
-        recipe, bytes_ = self._recipes(state, sim)[state.values], state.footprints[state.values]
-        return recursion.Recurser.of(ledger, sim, recipe, self._settings(sim), state.pilot, bytes_)
+    def step(self, state: Any, ledger: Ledger, sim: Simulator) -> tuple[Any, Info]:
+        return self._runner(state).step(state, ledger, sim)
 
-    def _run_pilot(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Info:
-        dimension = _dimension(state)
-        state.pilot = pilot = run_pilot(ledger, sim, dimension)
-        if self.schedule == "recursive":
-            state.values = defaults.recursion_class(pilot) if self.values is None else state.values
-            bytes_ = state.footprints[state.values]
-            refuse_memory(
-                recursion.memory_needed(self._settings(sim), sim, bytes_, pilot), ledger, sim, bytes_
-            )
-            state.recursion = self._recurser(state, ledger, sim).init()
-        else:
-            state.search = Search(defaults.tracks(list(state.footprints), pilot, dimension))
-            state.values = state.search.tracks[0].name
-        choice = f" It chose {state.values}." if self.values is None else ""
-        state.notes.append(f"The pilot found that {pilot.describe()}.{choice}")
-        return Info("pilot")
-
-    def outcome(self, state: RVFSState, ledger: Ledger, sim: Simulator) -> Outcome:
-        if state.recursion is not None:
-            return (
-                self._recurser(state, ledger, sim).outcome(state.recursion)._replace(notes=tuple(state.notes))
-            )
-        if state.search is None or state.search.best is None:
-            return untrained(ledger, sim, state.values)._replace(notes=tuple(state.notes))
-        best, notes = state.search.best, state.notes + state.search.notes
-        recipe = self._recipes(state, sim)[best.plan.recipe]
-        tried = [track.name for track in state.search.tracks if track.plan is not None]
-        if len(tried) > 1:
-            notes.append(f"Of {', '.join(tried)}, the best return on fresh episodes came from {recipe.name}.")
-        planner = self._sweeper(state, ledger, sim).planner(best)
-        policy = Policy.of(ledger.key, sim, recipe.policies, best.policy)
-        return Outcome(policy, planner, recipe.name, notes=tuple(notes), warnings=state.search.warnings)
-
-
-def _dimension(state: RVFSState) -> int:
-    return sum(math.prod(shape) for shape in state.shapes)
-
-
-def refuse_memory(needed: int, ledger: Ledger, sim: Simulator, bytes_: Footprint) -> None:
-    if needed > ledger.memory:
-        raise ValueError(
-            f"This run needs at least {needed / 2**30:,.3g} GiB for {sim.horizon:,} layers and "
-            f"{sim.num_actions:,} actions, with {bytes_.state:,} bytes a state, but memory allows "
-            f"{ledger.memory:,} bytes. Raise memory (--memory-gib), "
-            "or lower the horizon, the size of a state or the sample counts."
-        )
+    def outcome(self, state: Any, ledger: Ledger, sim: Simulator) -> Outcome:
+        return self._runner(state).outcome(state, ledger, sim)

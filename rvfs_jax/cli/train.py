@@ -203,6 +203,8 @@ def _print(summary: dict[str, Any]) -> None:
     if summary.get("planner_episodes"):
         planner = {name: summary[f"planner_{name}"] for name in ("return_mean", "return_stderr", "episodes")}
         rows += [("planner", output.returns_text(planner))]
+    schedules = sorted({run["schedule"] for run in summary.get("runs", [summary])} - {None})
+    rows += [("schedule", ", ".join(schedules))] if schedules else []
     rows += [("simulator steps", f"{summary['simulator_steps']:,}")]
     rows += [("seconds", f"{summary['seconds']:.1f}, with {summary['compile_seconds']:.1f} of compiling")]
     rows += [("devices", str(summary["devices"]))] if summary["devices"] > 1 else []

@@ -48,13 +48,41 @@ def draw(
     return jax.vmap(jax.vmap(Simulator.of(env).step, (0, None, None)))(keys, as_arrays(states), actions)
 
 
-def draw_actions(key: Array, sim: Simulator, state: State, num_samples: int) -> tuple[Transition, Array]:
+def draw_shared(
+    key: Array, env: Environment | Simulator, states: State, actions: Array, streams: Array
+) -> Transition:
+    """One draw from each pair, in which rows of the same stream share their random numbers.
+
+    Each row alone is a fair draw. Two actions from one state on one stream meet the same luck, so noise
+    that actions do not touch cancels from the difference of their backups.
+
+    Args:
+        key: the random key.
+        env: the environment.
+        states: `[B, ...]` states that `init` or `step` returned.
+        actions: `[B]` integers.
+        streams: `[B]` integers from 0 to `B - 1`. The call costs `B` simulator steps.
+
+    >>> import jax, jax.numpy as jnp, rvfs_envs
+    >>> env, key = rvfs_envs.make("lost-sales"), jax.random.key(0)
+    >>> states = jax.vmap(env.init)(jax.random.split(key, 4))
+    >>> rewards = draw_shared(key, env, states, jnp.arange(4), jnp.zeros(4, int)).reward
+    >>> len(set(rewards.tolist()))
+    1
+    """
+    sim = Simulator.of(env)
+    keys = jax.random.split(key, len(actions))[streams]
+    return sim.map(sim.step, keys, as_arrays(states), jnp.asarray(actions, jnp.int32))
+
+
+def draw_actions(key: Array, sim: Simulator, state: State, num_samples: int, shared_key: bool = False) -> tuple[Transition, Array]:
     """Draws `[A, num_samples]` for every action, and the mask `[A]`. A legal action pads the others."""
     _check_samples(num_samples)
     state = as_arrays(state)
     legal = sim.legal(state)
     actions = jnp.where(legal, jnp.arange(sim.num_actions), jnp.argmax(legal)).astype(jnp.int32)
     keys = jax.random.split(key, (sim.num_actions, num_samples))
+    keys = keys[jnp.zeros_like(actions)] if shared_key else keys
     return jax.vmap(jax.vmap(sim.step, (0, None, None)), (0, None, 0))(keys, state, actions), legal
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.kernels.backup import greedy
+from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, PyTree, take
 
@@ -57,8 +58,8 @@ def observation_spec(key: Array, sim: Simulator) -> Spec:
 class Policy:
     """An executable policy: `policy(obs, layer, legal=None)` is an int32 action. It is a pytree."""
 
-    family: Bundle[PolicyClass]
-    params: PyTree  # [H, ...]
+    family: Bundle[Any]  # a `PolicyClass`, or the stream's network
+    params: PyTree  # [H, ...] for a `PolicyClass`
     horizon: int = dataclasses.field(metadata={"static": True})
     num_actions: int = dataclasses.field(metadata={"static": True})
     spec: Spec = dataclasses.field(metadata={"static": True})
@@ -88,11 +89,10 @@ class Policy:
         leaves = [
             x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, self.spec, strict=True)
         ]
-        family = self.family.value
-        return greedy(
-            family.scores(take(self.params, layer), family.features(jax.tree.unflatten(structure, leaves))),
-            legal,
-        )
+        family, obs = self.family.value, jax.tree.unflatten(structure, leaves)
+        if isinstance(family, ActionValues):
+            return greedy(family.scores_at(self.params, obs, layer, legal), legal)
+        return greedy(family.scores(take(self.params, layer), family.features(obs)), legal)
 
     def __repr__(self) -> str:
         name = type(self.family.value).__name__

@@ -50,7 +50,7 @@ def _row(label: str, run: StoredRun) -> list[str]:
     return [
         label,
         f"{env}, H = {settings['horizon']}",
-        ", ".join(filter(None, (settings["algorithm"], result.get("values")))),
+        ", ".join(filter(None, (settings["algorithm"], result.get("schedule"), result.get("values")))),
         result.get("status", "unfinished"),
         _score(result, ""),
         _score(result, "planner_"),

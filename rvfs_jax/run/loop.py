@@ -18,7 +18,7 @@ from jax import Array
 from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, OutOfStepsError, Status
 from rvfs_jax.algorithms.scoring import SHORTFALL, shortfall
 from rvfs_jax.checks import check_start
-from rvfs_jax.protocol import Simulator
+from rvfs_jax.protocol import Simulator, SimulatorError
 from rvfs_jax.pytrees import storable
 from rvfs_jax.run import codec, devices, final_score, identity, storage
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, RESULT, RunFolder
@@ -64,6 +64,19 @@ class RunState:
     status: Status | None = None  # set once the run has ended, which an interrupted one has not
     message: str = ""
 
+    def stored(self) -> RunState | dict[str, Any]:
+        """What a checkpoint holds. A state that is a dict is stored with no name of a class around it."""
+        if not isinstance(self.state, dict):
+            return self
+        return {**vars(self), "ledger": vars(self.ledger), "status": self.status and str(self.status)}
+
+    @staticmethod
+    def of(stored: RunState | dict[str, Any]) -> RunState:
+        if isinstance(stored, RunState):
+            return stored
+        status = stored["status"] and Status(stored["status"])
+        return RunState(**{**stored, "ledger": Ledger(**stored["ledger"]), "status": status})
+
 
 class Run:
     """One key's run of a job.
@@ -95,8 +108,24 @@ class Run:
             stack.enter_context(self.clock)
             self._lap = time.perf_counter(), 0.0
             self._start()
-            self._loop()
+            try:
+                self._loop()
+            except SimulatorError as error:
+                self._rescue(error)
+                raise
             return self._finish()
+
+    def _rescue(self, error: SimulatorError) -> None:
+        """Put the best policy so far on the error, and in the folder."""
+        if not self.now.rounds:
+            return
+        policy = self.job.algorithm.outcome(self.now.state, self.now.ledger, self.sim).policy
+        error.policy, place = devices.to_one_device(policy), "this error's attribute `policy`"
+        if self.folder is not None:
+            with self._writing("policy"):
+                storage.save(self.folder.path / POLICY, error.policy)
+                place = str(self.folder.path / POLICY)
+        error.args = (f"{error} The best policy so far is in {place}.",)
 
     def _charge(self, phase: str) -> None:
         """Book the time since the last call to `phase`, but for what went on compiling."""
@@ -152,7 +181,7 @@ class Run:
         budget, self.budgets = self._budget(0), stored["budgets"]
         if buffer is not None:
             try:
-                self.now = codec.unpack(buffer)
+                self.now = RunState.of(codec.unpack(buffer))
             except codec.UnstorableError as error:
                 raise ValueError(
                     f"The checkpoint in {self.path} cannot be resumed: {error}. Use rvfs-jax "
@@ -217,7 +246,7 @@ class Run:
             "budgets": len(self.budgets),
         }
         with self._writing("checkpoint"):
-            self.folder.write_checkpoint(mark, now)
+            self.folder.write_checkpoint(mark, now.stored())
         self._charge("checkpoint")
         return time.monotonic() - started
 
@@ -290,6 +319,7 @@ class Run:
             devices=self.sim.num_devices,
             score=score,
             planner_score=planner_score,
+            schedule=outcome.schedule,
         )
         if folder is not None and "policy" not in self.unwritten:
             with self._writing("result"):

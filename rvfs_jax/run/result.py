@@ -33,6 +33,7 @@ class Result:
     score: Score | None = None  # of `policy` on fresh episodes after training; set with a `run_dir`
     planner_score: Score | None = None  # likewise; neither counts in `simulator_steps`
     run_dir: Path | None = None  # the folder, if all of the result reached it
+    schedule: str | None = None  # the one that gave the policy, if the algorithm is RVFS
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""
@@ -45,7 +46,7 @@ class Result:
                 ("episodes", "episodes"),
             )
         }
-        plain = ("simulator_steps", "seconds", "compile_seconds", "devices", "values")
+        plain = ("simulator_steps", "seconds", "compile_seconds", "devices", "values", "schedule")
         return {
             "status": str(self.status),
             "message": self.message,

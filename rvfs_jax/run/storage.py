@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.base import Constant, Policy
 from rvfs_jax.policies.decoder import DecoderPolicies
 from rvfs_jax.policies.finite import FinitePolicies, GreedyMembers
@@ -31,6 +32,7 @@ VERSION = 1
 _ENTRY = "rvfs-jax policy"
 
 FAMILIES: dict[str, type] = {
+    "action_values": ActionValues,
     "constant": Constant,
     "decoder": DecoderPolicies,
     "finite": FinitePolicies,

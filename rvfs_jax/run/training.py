@@ -1,4 +1,4 @@
-"""`train` and `train_seeds`."""
+"""`train`, `train_seeds` and `learner`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.algorithms.base import Algorithm
+from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_key, check_shapes
-from rvfs_jax.protocol import Environment
+from rvfs_jax.learners.stream import Learner, configure
+from rvfs_jax.protocol import Environment, Simulator
 from rvfs_jax.run import folder
 from rvfs_jax.run.devices import choose, from_leader
 from rvfs_jax.run.interrupts import stop_requests
@@ -65,8 +67,9 @@ def train(
         checkpoint_seconds: the least time between checkpoints. 0 saves after every step.
 
     Raises:
-        ValueError: for a bad environment, setting or folder, before any work; for a non-finite reward or
-            observation, when it is first seen.
+        ValueError: for a bad environment, setting or folder, before any work.
+        SimulatorError: for a non-finite reward or observation, when it is first seen. It is a `ValueError`,
+            and its `policy` is the best one so far.
     """
     (result,) = run_all(
         [key],
@@ -119,6 +122,35 @@ def train_seeds(
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
     )
+
+
+def learner(env: Environment, algorithm: RVFS, *, max_steps: int, memory: int = DEFAULT_MEMORY) -> Learner:
+    """A run as pure functions, for use inside your own `jit`, `vmap` and `scan`.
+
+    `init(key)` gives a state, `step(key, state)` gives the next one and an `info`, and `policy(state)` the
+    executable policy. Call `step` `iterations` times. Nothing is scored or stored, and nothing is raised
+    once the run is under way: a NaN from the simulator ends that episode, and sets `info.fault`.
+
+    Args:
+        env: the environment. Its `step` must be JAX code.
+        algorithm: `RVFS(schedule="stream")`.
+        max_steps: the most simulator steps. The learning rate falls to 0 over them.
+        memory: the bytes that one seed's arrays should stay within.
+    """
+    if not (isinstance(algorithm, RVFS) and algorithm.schedule == "stream"):
+        raise ValueError(
+            f'learner takes RVFS(schedule="stream"), not {algorithm!r:.80}. '
+            "The other schedules make choices on the host: run them with train."
+        )
+    if getattr(env, "host", False):
+        raise ValueError("This simulator runs on the host, so no pure function can step it. Use train.")
+    key, max_steps = jax.random.key(0), _whole("max_steps", max_steps)
+    check_shapes(key, env)
+    sim = Simulator.of(env)
+    config = configure(key, sim, max_steps, _whole("memory", memory), algorithm.core_size)
+    if not config.iterations:
+        raise ValueError(f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}.")
+    return Learner(sim, config)
 
 
 def _is_one_key(keys: Any) -> bool:
@@ -211,8 +243,6 @@ def _whole(name: str, value: Any) -> int:
 
 def _checked(algorithm: Any) -> Algorithm:
     if algorithm is None:
-        from rvfs_jax.algorithms.rvfs import RVFS
-
         return RVFS()
     if isinstance(algorithm, type) or not isinstance(algorithm, Algorithm):
         raise ValueError(

@@ -1,0 +1,172 @@
+"""`schedule=None`: the sweep while states are few, and the stream once they prove many.
+
+Every run begins as a sweep, so one that suits the sweep pays next to nothing for the choice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rvfs_jax.adaptation import census
+from rvfs_jax.adaptation.stream import Stream, better
+from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status
+from rvfs_jax.algorithms.defaults import LOW_DIMENSION
+from rvfs_jax.algorithms.layered import Layered, RVFSState
+from rvfs_jax.algorithms.scoring import Score, run_episodes
+from rvfs_jax.checks import TooLargeError
+from rvfs_jax.protocol import Simulator, State
+
+_LEAST_FOR_A_START, _LEAST_FOR_A_RESCUE = 10_000, 100_000
+"""The steps that the stream needs to learn anything, and to have a chance where the sweep has failed."""
+
+_SWEEP_SHARE = 1 / 4
+"""What a sweep may take of a stated budget once it fails in a way that more draws do not mend."""
+
+_ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _RandomPlay:
+    sim: Simulator
+
+    uses_simulator: ClassVar[bool] = True  # so that it is given a key
+
+    def __call__(self, key: Array, state: State, layer: Array) -> Array:
+        return jax.random.categorical(key, jnp.where(self.sim.legal(state), 0, -jnp.inf))
+
+
+def _sweep_score(state: dict[str, Any]) -> Score | None:
+    search = state["sweep"] and state["sweep"].search
+    return search.best.score if search and search.best else None
+
+
+def _stream_score(state: dict[str, Any]) -> Score | None:
+    best = state["stream"] and state["stream"]["best"]
+    return Score(*best["score"]) if best else None
+
+
+def _sweep_leads(state: dict[str, Any]) -> bool:
+    sweep, stream = _sweep_score(state), _stream_score(state)
+    if sweep is None or stream is None:
+        return sweep is not None or state["stream"] is None
+    return sweep.mean >= stream.mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Chooser:
+    """An algorithm for the host loop that gives each schedule its turn, and returns the better policy."""
+
+    sweep: Layered
+    stream: Stream
+
+    def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "turn": "sweep",
+            "sweep": None,
+            "stream": None,
+            "counted": False,  # the census has been taken
+            "second_chance": False,  # the sweep gets another turn if the stream learns nothing
+            "deadline": None,  # the steps at which that turn ends
+            "notes": [],
+        }
+        try:
+            state["sweep"] = self.sweep.init(ledger, sim)
+        except TooLargeError:
+            state["stream"] = self.stream.init(ledger, sim)
+            self._to_stream(state, ledger, sim, "a core set for every layer would not fit in memory")
+        return state
+
+    def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
+        return state, (self._sweep_step if state["turn"] == "sweep" else self._stream_step)(state, ledger, sim)
+
+    def _sweep_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
+        info = self.sweep.step(state["sweep"], ledger, sim)[1]
+        if state["stream"] is not None:
+            over = info.status is not None or ledger.steps > state["deadline"]
+            reason = "the sweep did no better" if over and not _sweep_leads(state) else None
+        else:
+            reason = self._too_many(state, ledger, sim) or self._failing(state["sweep"], info, ledger)
+        if reason and self._to_stream(state, ledger, sim, reason):
+            return info._replace(status=None, message="")
+        return info
+
+    def _too_many(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> str | None:
+        """Take the census, once: when observations prove noisy, or when a table of them overflows."""
+        sweep: RVFSState = state["sweep"]
+        assert sweep.pilot is not None and sweep.search is not None
+        pilot, now = sweep.pilot, sweep.search.round
+        if state["counted"] or ledger.remaining < _LEAST_FOR_A_START:
+            return None
+        if pilot.exact:
+            state["counted"] = now is not None and now.full
+            if now is not None and now.full and census.outnumber_a_table(ledger, sim, now.plan.shared):
+                return "a search found more distinct observations than the sweep can list"
+            return None
+        state["counted"] = True
+        if not census.differences_last(ledger, sim):
+            return None
+        # Whitening finds a few states that actions decide, however much drifts about them in real numbers.
+        whitens = not pilot.whole and sweep.dimension > LOW_DIMENSION and pilot.moves
+        if whitens and not census.differences_last(ledger, sim, actions_alone=True):
+            return None
+        state["second_chance"] = True
+        return "no state is met twice, and what sets states apart lasts from step to step"
+
+    def _failing(self, sweep: RVFSState, info: Info, ledger: Ledger) -> str | None:
+        assert sweep.search is not None
+        best = sweep.search.best
+        if best is None or info.status == Status.CONVERGED or ledger.remaining < _LEAST_FOR_A_RESCUE:
+            return None
+        if info.status is not None:
+            return f"the sweep ended as {info.status}"
+        overdue = ledger.patient and ledger.steps > _SWEEP_SHARE * ledger.max_steps
+        if overdue and best.issue not in _ONLY_NEEDS_DRAWS and not sweep.search.flawless:
+            return f"the sweep still failed its test `{best.issue}` after a quarter of the budget"
+        return None
+
+    def _to_stream(self, state: dict[str, Any], ledger: Ledger, sim: Simulator, reason: str) -> bool:
+        """Hand the turn over, unless the stream does not fit in memory."""
+        try:
+            state["stream"] = state["stream"] or self.stream.init(ledger, sim)
+        except TooLargeError:
+            return False
+        state["turn"] = "stream"
+        state["notes"].append(f"After {ledger.steps:,} steps it chose the stream: {reason}.")
+        if _sweep_score(state) is None:
+            state["sweep"] = None
+        else:
+            state["sweep"].search.round = None
+        return True
+
+    def _stream_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
+        info = self.stream.step(state["stream"], ledger, sim)[1]
+        halfway = info.round is not None and ledger.patient and 2 * ledger.steps >= ledger.max_steps
+        if not (state["second_chance"] and (halfway or info.status is not None)):
+            return info
+        state["second_chance"], score = False, _stream_score(state)
+        if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + score.episodes * sim.horizon:
+            return info
+        random = run_episodes(ledger, sim, _RandomPlay(sim.for_users()), score.episodes)
+        if better(score, Score.of(random.returns), 1.5):
+            return info
+        state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
+        state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)
+        state["sweep"] = state["sweep"] or self.sweep.init(ledger, sim)
+        return info._replace(status=None, message="")
+
+    def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
+        name = "sweep" if _sweep_leads(state) else "stream"
+        outcome = getattr(self, name).outcome(state[name], ledger, sim)
+        if state["stream"] is None:
+            said = ["It chose the sweep: nothing showed that the states are too many to list."]
+            return outcome._replace(notes=(*outcome.notes, *said))
+        said = list(state["notes"])
+        if _sweep_score(state) and _stream_score(state):
+            said.append(f"The better return on fresh episodes came from the {name}.")
+        return outcome._replace(notes=(*said, *outcome.notes))

@@ -1,0 +1,1 @@
+"""Pure learners: a static `Config`, a `State` of arrays, `init` and `step`."""

@@ -1,0 +1,56 @@
+"""The stream's optimiser: Muon (Jordan et al. 2024) on the hidden matrices, and Adam on the rest."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from rvfs_jax.features import matmul
+from rvfs_jax.pytrees import PyTree
+
+_QUINTIC = 3.4445, -4.775, 2.0315
+_ADAM_SIZE = 0.2
+"""The root mean square of a typical step of Adam, so that one learning rate serves both."""
+
+
+def orthogonalise(x: Array) -> Array:
+    """A matrix with the singular vectors of `x`, and singular values near 1.
+
+    These are five Newton-Schulz steps. `optax.contrib.muon` multiplies by `x` twice in each. Here they run
+    on the small Gram matrix, which leaves two such products in all.
+    """
+    if x.shape[0] > x.shape[1]:
+        return orthogonalise(x.T).T
+    x /= jnp.linalg.norm(x) + 1e-12
+    (a, b, c), eye = _QUINTIC, jnp.eye(len(x), dtype=x.dtype)
+    # Rounding can give the Gram matrix a negative eigenvalue, which the steps would blow up.
+    gram, total = matmul(x, x.T) + 1e-6 * eye, eye
+    for step in range(5):
+        factor = a * eye + b * gram + c * matmul(gram, gram)
+        total = matmul(factor, total) if step else factor
+        gram = matmul(factor, matmul(gram, factor))
+    return matmul(total, x)
+
+
+def _kind(path: tuple[jax.tree_util.DictKey, ...], leaf: Array) -> str:
+    if path[0].key == "heads":
+        return "heads"
+    return "muon" if leaf.ndim == 2 and 1 else "adam"
+
+
+def optimiser() -> optax.GradientTransformation:
+    """Directions to descend along, for a learning rate of 1."""
+
+    def shape(updates: PyTree, _: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: _ADAM_SIZE * max(x.shape) ** 0.5 * orthogonalise(x), updates)
+
+    kinds = {
+        "muon": optax.chain(optax.trace(0.9, nesterov=True), optax.stateless(shape)),
+        "adam": optax.scale_by_adam(b2=0.99),
+        "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(1.0)),
+    }
+    return optax.chain(
+        optax.clip_by_global_norm(10.0), optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))
+    )
