@@ -46,6 +46,32 @@ class KeepsPaying:
         return state >= 1
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Offers:
+    """Three uniform offers come in turn, and action 1 takes one. Action 2 would pay more, but is illegal."""
+
+    scale: float = 1.0
+
+    horizon, num_actions = 3, 3
+    optimal_return = (1 + ((1 + 0.5**2) / 2) ** 2) / 2
+
+    def init(self, key):
+        return jax.random.uniform(key, (), jnp.float32), jnp.array(False)
+
+    def step(self, key, state, action):
+        return (self.init(key)[0], action == 1), self.scale * action * state[0]
+
+    def observe(self, state):
+        return {"offer": 5000 + 100 * state[0], "taken": state[1]}
+
+    def is_terminal(self, state):
+        return state[1]
+
+    def legal_actions(self, state):
+        return jnp.arange(3) < 2
+
+
 class Wrapper:
     """Another environment, with whatever a subclass changes."""
 

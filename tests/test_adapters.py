@@ -43,6 +43,15 @@ def test_gymnax_deep_sea_stops_paying_at_its_end():
     assert_frozen_from(states, 4)
 
 
+def test_xminigrid_pays_its_own_reward_once_and_draws_layouts_afresh():
+    env = adapt("xminigrid:MiniGrid-Empty-5x5", 12)
+    states, rewards = play(env, [0, 0, 1, 0, 0] + [0] * 3)  # Two ahead, turn right, two ahead.
+    assert rewards.sum() == pytest.approx(1 - 0.9 * 5 / env.params.max_steps)
+    assert_frozen_from(states, 4)
+    env = adapt("xminigrid:MiniGrid-DoorKey-8x8", 200)
+    assert len(np.unique(jax.jit(jax.vmap(env.init))(keys(20)).inner.state.grid, axis=0)) > 10
+
+
 def test_gymnax_time_limit_is_never_a_silent_restart():
     with pytest.raises(ValueError, match=r"time limit of 200.*max_steps_in_episode=250"):
         adapt("gymnax:MountainCar-v0", 250)

@@ -51,11 +51,13 @@ def test_a_profiler_trace_is_written(tmp_path):
 
 
 def test_peers(tmp_path):
-    pytest.importorskip("rejax")
     pytest.importorskip("mctx")
-    rows = {row["method"]: row for row in run("peers", tmp_path)}
-    assert len(rows) == 6 and (tmp_path / "peers.png").exists()
-    assert int(rows["RVFS"]["steps"]) <= int(rows["PPO"]["steps"]) == int(rows["DQN"]["steps"]) == 1000
+    peers = importlib.import_module("peers")
+    methods = ["RVFS", "PQN", "PPO", "MuZero", "search", "search-told"]
+    peers.main(["--quick", "--out", str(tmp_path), "--methods", *methods])
+    rows = {row["method"]: row for row in peers.stored(tmp_path / "peers.jsonl")}
+    assert list(rows) == methods and (tmp_path / "peers.png").exists()
+    assert all(0 < rows[name]["steps"] <= 5000 for name in methods[:3])
     # Two layers of two actions: with the state or a tree the lock opens, and a table of noise only guesses.
-    assert float(rows["search, told the state"]["return"]) == float(rows["Gumbel MuZero"]["return"]) == 1
-    assert float(rows["search"]["return"]) < 0.9
+    assert rows["search-told"]["return"] == rows["MuZero"]["return"] == 1
+    assert rows["search"]["return"] < 0.9

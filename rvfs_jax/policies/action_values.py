@@ -57,7 +57,7 @@ class _Grid(nn.Module):
         # As a product over patches: the CPU backend is slow at a convolution's gradient inside a loop.
         shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
         patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
-        placed = nn.Dense(int(np.clip(1024 // len(patches), 16, 128)), name="placed")(patches)
+        placed = nn.Dense(int(np.clip(512 // len(patches), 16, 128)), name="placed")(patches)
         shape = patches.shape[1], 32
         anywhere = _pool(patches, self.param("anywhere", nn.initializers.lecun_normal(), shape, jnp.float32))
         return jnp.concatenate([nn.relu(placed).ravel(), anywhere])

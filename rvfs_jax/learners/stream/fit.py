@@ -19,7 +19,10 @@ from rvfs_jax.policies.action_values import EXPLORING, ActionValues, Params
 from rvfs_jax.protocol import Observation
 from rvfs_jax.pytrees import T, take
 
-_LEARNING_RATE, _LAMBDA = 3e-3, 0.9
+_LEARNING_RATE = 3e-3
+
+_LAMBDA, _PAIRED_LAMBDA = 0.95, 0.8
+"""A long trace sees past hidden state. Where luck is so large that all walkers are paired, it adds noise."""
 
 _OTHER_HEADS = 0.3
 """The weight in the loss of a head that the policy does not follow."""
@@ -72,8 +75,9 @@ def examples(network: ActionValues, steps: Steps, bonus: Array, pairs: Array) ->
     exploring, walkers = np.arange(len(network.discounts)) == EXPLORING, bonus.shape[1]
     discounts = np.float32(network.discounts) * (exploring | ~steps.ended[..., None])
     backups = jnp.where(exploring, bonus[..., None], steps.reward[..., None]) + discounts * steps.next_value
-    baselines = steps.value + 0.0 * (steps.estimate - steps.value)
-    targets = lambda_returns(backups, baselines, _LAMBDA * discounts)
+    # Peng's Q(lambda). With Q of the action taken as the baseline, values diverge where state is hidden.
+    lam = _LAMBDA + (_PAIRED_LAMBDA - _LAMBDA) * (pairs.astype(jnp.float32) / walkers - 1 / 16) / (7 / 16)
+    targets = lambda_returns(backups, steps.value, lam * discounts)
     leader = leaders(walkers, pairs)
     mirror, surprise = walkers - 1 - leader, backups - steps.estimate
     own = (steps.observation, steps.places.layer, steps.legal, steps.action, targets, targets - steps.estimate)

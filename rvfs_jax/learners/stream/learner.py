@@ -25,11 +25,14 @@ from rvfs_jax.policies.planner import Planner, SharedKeyPlanner
 from rvfs_jax.protocol import Fault, Simulator, all_finite
 from rvfs_jax.pytrees import Bundle, take
 
-_PAIRS_FROM, _PAIRS_UNTIL = 0.8, 0.95
+_PAIRS_FROM, _PAIRS_UNTIL = 0.7, 0.9
 """The correlation of a pair's backups at which more walkers get a shadow, and at which all do."""
 
-_EXPLORING_SHARE = 0.4
-"""Width is sought in this share of a period. Far states cost the network precision where the policy goes."""
+_EXPLORING_DENSE, _EXPLORING_SPARSE = 0.1, 0.4
+"""The share of a period in which width is sought: if the reward changes at every step, and if it hardly does.
+
+Far states cost the network precision where the policy goes, and a dense reward is a guide of its own.
+"""
 
 _TRIAL_SHARE = 0.1
 """The trials remember about this share of a run."""
@@ -49,6 +52,7 @@ class State(NamedTuple):
     survey: Survey
     core: Core
     trials: Trials
+    density: Array  # [] float32: how often a step's reward differs from the one before
 
 
 class Info(NamedTuple):
@@ -108,6 +112,7 @@ class Learner:
             survey,
             Core.empty(starts, cells, self.config.core_size),
             trials,
+            jnp.float32(0),
         )
 
     @jax.jit
@@ -117,7 +122,8 @@ class Learner:
         resetting, walking, admitting, fitting = jax.random.split(key, 4)
         span = jnp.maximum(state.period[1] - state.period[0], 1).astype(jnp.float32)
         progress = ((state.iteration - state.period[0]).astype(jnp.float32) / span).clip(0, 1)
-        pairs, roles = self._pairs(state), Roles.of(config, (progress < _EXPLORING_SHARE) | state.trials.flat)
+        until = _EXPLORING_SPARSE + state.density * (_EXPLORING_DENSE - _EXPLORING_SPARSE)
+        pairs, roles = self._pairs(state), Roles.of(config, (progress < until) | state.trials.flat)
         walks = leaders(config.walkers, pairs) == jnp.arange(config.walkers)
 
         core, walkers, starts, bad_start = self._reset(resetting, state, roles.origin, walks)
@@ -139,13 +145,16 @@ class Learner:
         info = Info(
             jnp.int32(config.batch),
             whole.sum(dtype=jnp.int32),
-            (whole * steps.earned).sum(),
+            (whole * steps.earned).sum() if not 0 else (steps.reward > 0).sum(0),
             core.size,
             jnp.maximum(steps.fault.max(), bad_start),
             jnp.where(bad_start, Fault.AT_START, steps.places.layer.ravel()[worst]),
         )
         params |= trials.choice()
-        return State(state.iteration + 1, state.period, params, momenta, moments, walkers, survey, core, trials), info
+        changes = (steps.reward != jnp.roll(steps.reward, 1, 0)).mean(dtype=jnp.float32)
+        density = state.density + (changes - state.density) / (state.iteration.astype(jnp.float32) + 1)
+        parts = params, momenta, moments, walkers, survey, core, trials, density
+        return State(state.iteration + 1, state.period, *parts), info
 
     def _pairs(self, state: State) -> Array:
         """A shadow costs a step that could have shown a new state. It pays where it cancels most of the noise."""

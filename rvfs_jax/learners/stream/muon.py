@@ -49,7 +49,7 @@ def optimiser() -> optax.GradientTransformation:
     kinds = {
         "muon": optax.chain(optax.trace(0.9, nesterov=True), optax.stateless(shape)),
         "adam": optax.scale_by_adam(b2=0.99),
-        "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(1.0)),
+        "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(0.3)),
     }
     return optax.chain(
         optax.clip_by_global_norm(10.0), optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))

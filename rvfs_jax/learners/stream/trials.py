@@ -23,13 +23,15 @@ class Trials(NamedTuple):
     episodes: Array  # [candidates] float32, the older ones counting for less
     mean: Array  # [candidates]
     variance: Array  # [candidates]
+    favourite: Array  # [] int32: the choice when the returns do not decide
     chosen: Array  # [] int32
 
     @staticmethod
     def begin(horizon: int, discount: float) -> Trials:
         """A discount is a device for learning, which a horizon within its reach does not need."""
         zeros = jnp.zeros(len(HEADS), jnp.float32)
-        return Trials(zeros, zeros, zeros, jnp.int32(HEADS.index(UNDISCOUNTED) * (horizon * (1 - discount) < 1.001)))
+        favourite = HEADS.index(UNDISCOUNTED if horizon * (1 - discount) < 1.001 else DISCOUNTED)
+        return Trials(zeros, zeros, zeros, jnp.int32(favourite), jnp.int32(favourite))
 
     def record(self, returns: Array, counted: Array, keep: Array) -> Trials:
         """Add the `returns [B]` that `counted [candidates, B]` marks, and weigh the earlier ones by `keep`."""
@@ -43,8 +45,9 @@ class Trials(NamedTuple):
         noise, enough = variance / (2 * total), episodes >= _LEAST_EPISODES
         lead = mean - mean[self.chosen] - _ERRORS * jnp.sqrt(noise + noise[self.chosen])
         ahead = enough & enough[self.chosen] & (lead > 0)
-        chosen = jnp.where(ahead.any(), jnp.where(ahead, mean, -jnp.inf).argmax(), self.chosen)
-        return Trials(episodes, mean, variance, chosen.astype(jnp.int32))
+        stays = jnp.where(mean[self.chosen] >= mean[self.favourite], self.chosen, self.favourite)
+        chosen = jnp.where(ahead.any(), jnp.where(ahead, mean, -jnp.inf).argmax(), stays)
+        return Trials(episodes, mean, variance, self.favourite, chosen.astype(jnp.int32))
 
     @property
     def flat(self) -> Array:

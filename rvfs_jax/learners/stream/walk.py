@@ -128,7 +128,7 @@ def walk(
     head = jnp.where(on_trial, np.take(np.int32(trials.HEADS), roles.candidate), params["head"])
     head = jnp.where(roles.explores, EXPLORING, head)
     dither = np.take(np.float32(trials.DITHERS), roles.candidate)
-    cooling = 1 - 0.0 * progress
+    cooling = 1 - 0.5 * progress
     randomness = jnp.maximum(roles.randomness, 1 - progress / 0.03)
     softness = 0.3 * cooling
 

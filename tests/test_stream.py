@@ -1,0 +1,167 @@
+"""The stream: as a pure learner, and through `train`."""
+
+import dataclasses
+import json
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import rvfs_envs
+import rvfs_jax as rvfs
+from rvfs_jax.cli import main
+from small_envs import Counted, Offers, Wrapper
+
+STREAM = rvfs.RVFS(schedule="stream")
+KEY = jax.random.key(0)
+BUDGET = 60_000
+
+
+def run(learner, key):
+    first, rest = jax.random.split(key)
+    keys = jax.random.split(rest, learner.iterations)
+    return jax.lax.scan(lambda state, key: learner.step(key, state), learner.init(first), keys)
+
+
+def test_a_whole_run_works_under_jit_and_vmap_at_any_scale_of_reward():
+    def learn(key, scale):
+        learner = rvfs.learner(Offers(scale), STREAM, max_steps=BUDGET)
+        state, infos = run(learner, key)
+        return learner.policy(state), infos
+
+    scales = jnp.float32([1e-8, 1e8])
+    traced = jax.jit(jax.vmap(learn)).trace(jax.random.split(KEY, 2), scales)
+    assert "callback" not in str(traced.jaxpr)
+    policies, infos = traced.lower().compile()(jax.random.split(KEY, 2), scales)
+    assert (infos.simulator_steps.sum(1) == BUDGET // 1024 * 1024).all() and not infos.fault.any()
+    for seed in range(2):
+        score = rvfs.evaluate(KEY, Offers(), jax.tree.map(lambda x, i=seed: x[i], policies), 4000)
+        assert score.mean > Offers.optimal_return - 4 * score.stderr
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_every_kind_of_leaf_keeps_the_state_stable(x64):
+    class Everything(Wrapper):
+        def init(self, key):
+            return key
+
+        def step(self, key, state, action):
+            return key, 1.0
+
+        def observe(self, state):
+            shapes = {"uint8": (3, 70, 50), "bool": (4, 4, 31), "int": (7, 7), "float": (5, 2), "float16": ()}
+            return {kind: jnp.zeros(shape, kind) for kind, shape in shapes.items()}
+
+    with jax.enable_x64(x64):
+        learner = rvfs.learner(Everything(rvfs_envs.make("lock")), STREAM, max_steps=1e6)
+        _, infos = jax.eval_shape(run, learner, KEY)  # `scan` fails if a type changes
+    assert infos.simulator_steps.shape == (976,)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    env, path = Counted(Offers()), tmp_path_factory.mktemp("stream") / "run"
+    counts = []
+    result = rvfs.train(
+        KEY, env, max_steps=BUDGET, run_dir=path, progress=lambda _: counts.append(env.transitions)
+    )
+    return env, result, counts[-1]
+
+
+def test_the_default_picks_the_stream_says_why_and_counts_every_step(trained):
+    _, result, transitions = trained
+    assert (result.schedule, result.status) == ("stream", "step_budget")
+    assert "chose the stream: " in result.notes[0]
+    assert 0.95 * BUDGET < result.simulator_steps == transitions <= BUDGET
+    for score in (result.score, result.planner_score):
+        assert score.mean > Offers.optimal_return - 4 * score.stderr
+
+
+def test_a_stopped_run_resumes_to_the_same_policy(trained, tmp_path):
+    env, whole, _ = trained
+
+    def interrupt(progress):
+        if progress.phase == "stream" and progress.simulator_steps > 10_000:
+            signal.raise_signal(signal.SIGINT)
+
+    stopped = rvfs.train(KEY, env, max_steps=BUDGET, run_dir=tmp_path, progress=interrupt)
+    assert stopped.status == "interrupted" and stopped.simulator_steps < BUDGET / 2
+    resumed = rvfs.train(KEY, env, max_steps=BUDGET, run_dir=tmp_path, resume=True)
+    assert (resumed.simulator_steps, resumed.rounds) == (whole.simulator_steps, whole.rounds)
+    jax.tree.map(np.testing.assert_array_equal, resumed.policy.params, whole.policy.params)
+
+
+def test_the_policy_is_saved_exported_and_reported(trained, tmp_path):
+    env, result, _ = trained
+    observations = jax.vmap(lambda key: env.observe(env.init(key)))(jax.random.split(KEY, 20))
+    rows = [jax.tree.map(lambda x, i=i: x[i], observations) for i in range(20)]
+    rvfs.export(tmp_path / "policy.jax", result.policy, rows[0])
+    exported = jax.export.deserialize(bytearray((tmp_path / "policy.jax").read_bytes()))
+    legal = np.array([True, True, False])
+    actions = [
+        [int(act(row, np.int32(1), legal)) for row in rows]
+        for act in (result.policy, rvfs.load(result.run_dir), jax.jit(exported.call))
+    ]
+    assert actions[0] == actions[1] == actions[2] and set(actions[0]) == {0, 1}
+    assert main(["report", str(result.run_dir), "--out", str(tmp_path)]) == 0
+    assert "stream" in (tmp_path / "report.html").read_text("utf-8")
+    assert json.loads((result.run_dir / "result.json").read_text())["schedule"] == "stream"
+
+
+def test_a_nan_names_its_place_and_leaves_the_best_policy(tmp_path):
+    class Spoils(Counted):
+        def _count(self, bits):
+            return super()._count(bits) + np.float32(np.nan if self.transitions > BUDGET / 2 else 0)
+
+    with pytest.raises(rvfs.SimulatorError, match=r"non-finite reward at layer \d.*best policy so far") as caught:
+        rvfs.train(KEY, Spoils(Offers()), STREAM, max_steps=BUDGET, run_dir=tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, rvfs.load(tmp_path).params, caught.value.policy.params)
+    assert rvfs.evaluate(KEY, Offers(), caught.value.policy, 4000).mean > 0.95 * Offers.optimal_return
+
+
+def test_resets_reach_a_goal_that_chance_does_not():
+    env = rvfs_envs.make("walkers", others=2)
+    learner = rvfs.learner(env, STREAM, max_steps=250_000)
+    assert rvfs.evaluate(KEY, env, learner.policy(jax.jit(run)(learner, KEY)[0])).mean >= 0.95
+
+
+class Huge(Wrapper):
+    def observe(self, state):
+        return jnp.zeros((2048, 2048))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rvfs.train(KEY, Huge(Offers())), "4,194,304 entries.*Raise memory"),
+        (lambda: rvfs.learner(Huge(Offers()), STREAM, max_steps=1e6), "4,194,304 entries.*Raise memory"),
+        (lambda: rvfs.learner(Offers(), dataclasses.replace(STREAM, core_size=10**9), max_steps=1e6), "core_size"),
+        (lambda: rvfs.learner(Offers(), rvfs.RVFS(), max_steps=1e6), 'schedule="stream"'),
+        (lambda: rvfs.learner(Offers(), STREAM, max_steps=5), "Raise max_steps"),
+        (lambda: rvfs.RVFS(schedule="stream", num_samples=4), "num_samples is a setting of the sweep"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_lambda_returns_mix_the_n_step_returns():
+    rng, steps, lam = np.random.default_rng(0), 6, 0.7
+    rewards, values = rng.normal(size=steps), rng.normal(size=steps + 1)
+    n_step = np.cumsum(rewards) + values[1:]
+    weights = np.append((1 - lam) * lam ** np.arange(steps - 1), lam ** (steps - 1))
+    found = rvfs.kernels.lambda_returns(jnp.asarray(rewards + values[1:]), jnp.asarray(values[:-1]), lam)
+    assert found[0] == pytest.approx(weights @ n_step, abs=1e-5)
+
+
+def test_draws_on_one_stream_share_their_luck_and_are_fair():
+    env, count = rvfs_envs.make("lost-sales"), 4000
+    states = jnp.tile(jnp.int32([30, 0, 0, 0]), (count, 1))
+    moved = rvfs.kernels.draw_shared(KEY, env, states, jnp.arange(count) % 2, jnp.arange(count) // 2)
+    demands = 30 - np.asarray(moved.state[:, 0]).reshape(-1, 2)
+    assert (demands[:, 0] == demands[:, 1]).all()
+    assert stats.ttest_1samp(demands[:, 0], 5).pvalue > 1e-4 and demands.var() == pytest.approx(5, rel=0.15)
