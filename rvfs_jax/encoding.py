@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-
 Scales = dict[str, Array]
-"""`mean`, `variance` and `span` of late, and `low` and `high` ever: of each entry of a vector, or of each channel of a grid."""
+"""By entry of a vector or channel of a grid: `mean`, `variance` and `span` of late, `low` and `high` ever."""
 
 _LEAST_SIDE, _MOST_SIDE = 4, 16
 """A leaf with a shorter side is a vector. One with a longer side is an image, and is cut into patches."""
@@ -64,7 +63,9 @@ def encode(scales: Scales, leaf: Array) -> Array:
     span = scales["high"] - scales["low"]
     # Divided by its deviation alone, an entry that is nearly always 0 would drown the others.
     unit = jnp.maximum(jnp.sqrt(scales["variance"]), scales["span"] / 4)
-    x = ((leaf.astype(jnp.float32) - scales["mean"]) / jnp.where((span > 0) & (unit > 0), unit, jnp.inf)).clip(-8, 8)
+    x = (
+        (leaf.astype(jnp.float32) - scales["mean"]) / jnp.where((span > 0) & (unit > 0), unit, jnp.inf)
+    ).clip(-8, 8)
     symbols = _SYMBOLS if leaf.ndim == 3 else min(max(128 // max(leaf.size, 1), 8), 128)
     if jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.size * symbols <= 1 << 16:
         hot = jax.nn.one_hot(leaf.astype(jnp.int32) % symbols, symbols, dtype=jnp.float32)
@@ -85,4 +86,4 @@ def encode_layer(layer: Array, horizon: int) -> Array:
     layer = jnp.asarray(layer, jnp.float32)
     gone = layer / horizon
     hats = jnp.maximum(1 - jnp.abs(7 * gone - jnp.arange(8, dtype=jnp.float32)), 0)
-    return jnp.concatenate([jnp.stack([2 * gone - 1, 2 / jnp.maximum(horizon - layer, 1)]), 1.0 * hats])
+    return jnp.concatenate([jnp.stack([2 * gone - 1, 2 / jnp.maximum(horizon - layer, 1)]), hats])

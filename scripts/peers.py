@@ -84,7 +84,10 @@ def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
         (training, scoring), began = jax.random.split(key), time.perf_counter()
         with CompileClock() as compiling:
             found, steps = learn(training)
-        times = {"warm_seconds": time.perf_counter() - began - compiling.seconds, "peak_gib": study.peak_gib()}
+        times = {
+            "warm_seconds": time.perf_counter() - began - compiling.seconds,
+            "peak_gib": study.peak_gib(),
+        }
         score = found if method in SEARCHES else max(task.score(scoring, env, policy) for policy in found)
         return {"return": score.mean, "stderr": score.stderr, "steps": steps, **times}
 
@@ -131,7 +134,9 @@ def main(argv: list[str] | None = None) -> None:
     path = args.out / "peers.jsonl"
     cells = [(t, round(EVERY[t].budget * args.times), method) for t in labels for method in args.methods]
     done = study.groups(stored(path), "task", "budget", "method", "seed")
-    work = [(*cell, left, path) for cell in cells if (left := [s for s in range(seeds) if (*cell, s) not in done])]
+    work = [
+        (*cell, left, path) for cell in cells if (left := [s for s in range(seeds) if (*cell, s) not in done])
+    ]
     if work:
         list((measure(*w) for w in work) if args.quick else study.in_new_processes(measure, work, args.jobs))
     found = study.groups(stored(path), "task", "budget", "method")

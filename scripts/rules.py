@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import rvfs_jax as rvfs
 import rvfs_envs.put as put
+import rvfs_jax as rvfs
 
 
 def base_stock(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
@@ -18,7 +18,9 @@ def base_stock(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
 
     levels = jnp.arange(20, 36)
     keys = jax.random.split(key, budget // (len(levels) * env.horizon))
-    returns = jax.vmap(lambda n: jax.vmap(lambda k: rvfs.rollout(k, env, up_to(n)).rewards.sum())(keys))(levels)
+    returns = jax.vmap(lambda n: jax.vmap(lambda k: rvfs.rollout(k, env, up_to(n)).rewards.sum())(keys))(
+        levels
+    )
     return up_to(int(levels[returns.mean(1).argmax()])), returns.size * env.horizon
 
 
@@ -37,7 +39,9 @@ def longstaff_schwartz(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]
     for date in reversed(range(env.horizon - 1)):
         inside = payoffs[date] > 0
         holding[date] = np.polyfit(prices[date, inside], cash[inside], 3)
-        cash = np.where(inside & (payoffs[date] > np.polyval(holding[date], prices[date])), payoffs[date], cash)
+        cash = np.where(
+            inside & (payoffs[date] > np.polyval(holding[date], prices[date])), payoffs[date], cash
+        )
 
     def policy(obs: Any, layer: jax.Array, legal: Any = None) -> jax.Array:
         price = obs / put.STRIKE

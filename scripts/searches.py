@@ -1,4 +1,4 @@
-"""The peers that search. Each takes a simulator and a budget, and gives a function from a key to an `Outcome`."""
+"""The peers that search. From a simulator and a budget, each gives a function from a key to an `Outcome`."""
 
 import dataclasses
 from typing import Any

@@ -116,7 +116,9 @@ def test_a_nan_names_its_place_and_leaves_the_best_policy(tmp_path):
         def _count(self, bits):
             return super()._count(bits) + np.float32(np.nan if self.transitions > BUDGET / 2 else 0)
 
-    with pytest.raises(rvfs.SimulatorError, match=r"non-finite reward at layer \d.*best policy so far") as caught:
+    with pytest.raises(
+        rvfs.SimulatorError, match=r"non-finite reward at layer \d.*best policy so far"
+    ) as caught:
         rvfs.train(KEY, Spoils(Offers()), STREAM, max_steps=BUDGET, run_dir=tmp_path)
     jax.tree.map(np.testing.assert_array_equal, rvfs.load(tmp_path).params, caught.value.policy.params)
     assert rvfs.evaluate(KEY, Offers(), caught.value.policy, 4000).mean > 0.95 * Offers.optimal_return
@@ -138,7 +140,10 @@ class Huge(Wrapper):
     [
         (lambda: rvfs.train(KEY, Huge(Offers())), "4,194,304 entries.*Raise memory"),
         (lambda: rvfs.learner(Huge(Offers()), STREAM, max_steps=1e6), "4,194,304 entries.*Raise memory"),
-        (lambda: rvfs.learner(Offers(), dataclasses.replace(STREAM, core_size=10**9), max_steps=1e6), "core_size"),
+        (
+            lambda: rvfs.learner(Offers(), dataclasses.replace(STREAM, core_size=10**9), max_steps=1e6),
+            "core_size",
+        ),
         (lambda: rvfs.learner(Offers(), rvfs.RVFS(), max_steps=1e6), 'schedule="stream"'),
         (lambda: rvfs.learner(Offers(), STREAM, max_steps=5), "Raise max_steps"),
         (lambda: rvfs.RVFS(schedule="stream", num_samples=4), "num_samples is a setting of the sweep"),

@@ -34,7 +34,9 @@ def _starts(key: Array, sim: Simulator) -> tuple[State, Array, Array]:
 
 
 @jax.jit
-def _successors(key: Array, sim: Simulator, states: State, actions: Array) -> tuple[State, Array, Array, Array]:
+def _successors(
+    key: Array, sim: Simulator, states: State, actions: Array
+) -> tuple[State, Array, Array, Array]:
     moved = draw_shared(key, sim, states, actions, jnp.arange(len(actions)))
     return moved.state, *_describe(sim, moved.state), moved.fault
 
@@ -60,7 +62,9 @@ def outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool) -> bool:
     while drawn < 2 * MOST_IN_A_LAYER and drawn <= 2 * len(seen) + _BATCH:
         found.append(unseen(*jax.device_get(_starts(ledger.next_key(), sim))))
         drawn += _BATCH
-        room = min(MOST_IN_A_LAYER, ledger.memory * _BATCH // (4 * nbytes(_starts.eval_shape(ledger.key, sim))))
+        room = min(
+            MOST_IN_A_LAYER, ledger.memory * _BATCH // (4 * nbytes(_starts.eval_shape(ledger.key, sim)))
+        )
         if len(seen) > room:
             return True
     batch, limit = sim.round_up(_BATCH), ledger.steps + ledger.remaining // 10
@@ -104,7 +108,9 @@ def _probe(key: Array, common: Array, sim: Simulator, alike: Array) -> tuple[Arr
         moved = draw_shared(source, sim, states, actions, streams)
         # A walker whose episode ends joins one that goes on. If none does, all stay where they were.
         rows = jnp.where(moved.live, own, jax.random.choice(copying, batch, (batch,), p=moved.live + 1e-9))
-        states = jax.tree.map(lambda new, old: jnp.where(moved.live.any(), new[rows], old), moved.state, states)
+        states = jax.tree.map(
+            lambda new, old: jnp.where(moved.live.any(), new[rows], old), moved.state, states
+        )
         return (states, jax.vmap(fingerprint)((moved.observation, moved.reward))), moved.fault.max()
 
     source, streams = keyed(jnp.int32(0), alike)

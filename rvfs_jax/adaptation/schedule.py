@@ -83,7 +83,9 @@ class Chooser:
         return state
 
     def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
-        return state, (self._sweep_step if state["turn"] == "sweep" else self._stream_step)(state, ledger, sim)
+        return state, (self._sweep_step if state["turn"] == "sweep" else self._stream_step)(
+            state, ledger, sim
+        )
 
     def _sweep_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
         info = self.sweep.step(state["sweep"], ledger, sim)[1]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.algorithms.base import Info, Ledger, OutOfStepsError, Outcome, Status, untrained
+from rvfs_jax.algorithms.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
 from rvfs_jax.algorithms.scoring import Score, run_episodes
 from rvfs_jax.learners import stream
 from rvfs_jax.policies.base import observation_spec
@@ -135,13 +135,17 @@ class Stream:
     def _arrays(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> stream.State:
         return from_names(jax.eval_shape(stream.Learner.init, learner, ledger.key), state["arrays"])
 
-    def _learn(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, due: int, end: int) -> Info:
+    def _learn(
+        self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, due: int, end: int
+    ) -> Info:
         sim, batch = learner.sim, learner.config.batch
         now = self._arrays(state, ledger, learner)
         most = _CHUNK_WORK * (1 if jax.default_backend() == "cpu" else 256)
         most //= batch * sum(math.prod(shape) for shape, _ in observation_spec(ledger.key, sim))
-        count = 1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, min(due, _MOST_ITERATIONS)))
-        now = sim.replicated(now._replace(period=np.array([state["period"]["first"], end], np.int32)))
+        count = (
+            1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, min(due, _MOST_ITERATIONS)))
+        )
+        now = sim.replicated(now._replace(period=jnp.array([state["period"]["first"], end], jnp.int32)))
         now, fault = _chunk(state["key"], learner, now, np.int32(count))
         iteration, (code, layer), size = jax.device_get((now.iteration, fault, now.core.size))
         ledger.spend("stream", (int(iteration) - state["iteration"]) * batch)
@@ -154,7 +158,9 @@ class Stream:
         policy = learner.policy(now)
         score = Score.of(run_episodes(ledger, learner.sim, policy, period["episodes"]).returns)
         if state["best"] is None or not better(Score(*state["best"]["score"]), score, _WORSE):
-            arrays = jax.tree.map(np.array, by_name(policy.params))  # A copy: the next chunk takes the buffers.
+            arrays = jax.tree.map(
+                np.array, by_name(policy.params)
+            )  # A copy: the next chunk takes the buffers.
             state["best"] = {"arrays": arrays, "score": list(score)}
         period["scored"] = min(period["scored"] + 1, period["scores"] - 1)
         if last:

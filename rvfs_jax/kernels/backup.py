@@ -75,7 +75,9 @@ def draw_shared(
     return sim.map(sim.step, keys, as_arrays(states), jnp.asarray(actions, jnp.int32))
 
 
-def draw_actions(key: Array, sim: Simulator, state: State, num_samples: int, shared_key: bool = False) -> tuple[Transition, Array]:
+def draw_actions(
+    key: Array, sim: Simulator, state: State, num_samples: int, shared_key: bool = False
+) -> tuple[Transition, Array]:
     """Draws `[A, num_samples]` for every action, and the mask `[A]`. A legal action pads the others."""
     _check_samples(num_samples)
     state = as_arrays(state)

@@ -56,14 +56,17 @@ class Visits(NamedTuple):
         draw, salt = scramble(np.arange(1, 2 * size + 1, dtype=np.uint32)).reshape(2, -1, _TILINGS)
         fewest = jnp.minimum(4 / jnp.maximum(read.sum(dtype=jnp.float32), 1), 0.5)
         chosen = (draw / 2**32).astype(np.float32) < fewest ** np.linspace(1, 0, _TILINGS, dtype=np.float32)
-        sums = matmul(levels.astype(jnp.float32), (read[:, None] & chosen) * (salt % _TILES).astype(np.float32))
+        sums = matmul(
+            levels.astype(jnp.float32), (read[:, None] & chosen) * (salt % _TILES).astype(np.float32)
+        )
         tiles = sums.astype(jnp.int32) % _TILES + np.arange(_TILINGS, dtype=np.int32) * _TILES
         return Cells(levels.astype(jnp.uint8), tiles, (time * _STAGES).astype(jnp.int32).clip(0, _STAGES - 1))
 
     def add(self, cells: Cells) -> Visits:
         later = (jnp.arange(_STAGES) >= cells.stage[:, None, None]).astype(jnp.int32)
         counted = Visits(
-            self.levels.at[np.arange(len(self.levels)), cells.levels].add(1), self.tiles.at[cells.tiles].add(later)
+            self.levels.at[np.arange(len(self.levels)), cells.levels].add(1),
+            self.tiles.at[cells.tiles].add(later),
         )
         # Halving keeps a very long run from overflowing, and barely changes which states are widest.
         return jax.tree.map(lambda x: x >> (counted.levels[0].sum() >> 30).astype(jnp.int32), counted)
@@ -71,7 +74,9 @@ class Visits(NamedTuple):
     def width(self, cells: Cells, read: Array) -> Array:
         """`[B]`. Only its ratios mean anything."""
         counts = self.levels.astype(jnp.float32)
-        rarity = read[:, None] * (counts[0].sum() + 1) / (counts + 1) / jnp.maximum(read.sum(dtype=jnp.float32), 1)
+        rarity = (
+            read[:, None] * (counts[0].sum() + 1) / (counts + 1) / jnp.maximum(read.sum(dtype=jnp.float32), 1)
+        )
         visits = self.tiles[cells.tiles, cells.stage[:, None]].astype(jnp.float32)
         singly = rarity[np.arange(len(counts)), cells.levels].sum(1)
         return jnp.sqrt(singly * jnp.exp(-jnp.log1p(visits).mean(1)))

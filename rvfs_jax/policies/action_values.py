@@ -18,6 +18,9 @@ from rvfs_jax.protocol import Observation
 DISCOUNTED, UNDISCOUNTED, EXPLORING = range(3)
 """The heads. The last one predicts how wide the states ahead are, in place of their rewards."""
 
+_PLACED, _POOLED = 512, 32
+"""The features of a grid: about this many that belong to a place, and this many that do not."""
+
 Params = dict[str, Any]
 """`scales` for each leaf, the network's `weights`, the `units` of the heads, and `head` and `dither`."""
 
@@ -57,8 +60,8 @@ class _Grid(nn.Module):
         # As a product over patches: the CPU backend is slow at a convolution's gradient inside a loop.
         shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
         patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
-        placed = nn.Dense(int(np.clip(512 // len(patches), 16, 128)), name="placed")(patches)
-        shape = patches.shape[1], 32
+        placed = nn.Dense(int(np.clip(_PLACED // len(patches), 16, 128)), name="placed")(patches)
+        shape = patches.shape[1], _POOLED
         anywhere = _pool(patches, self.param("anywhere", nn.initializers.lecun_normal(), shape, jnp.float32))
         return jnp.concatenate([nn.relu(placed).ravel(), anywhere])
 
@@ -114,10 +117,13 @@ class ActionValues:
         left = jnp.asarray(self.horizon - layer, jnp.float32)
         return jnp.stack([left if g == 1 else (1 - g**left) / (1 - g) for g in self.discounts], -1)
 
-    def heads(self, params: Params, observation: Observation, layer: Array, legal: Array) -> tuple[Array, Array]:
+    def heads(
+        self, params: Params, observation: Observation, layer: Array, legal: Array
+    ) -> tuple[Array, Array]:
         """Values `[heads]`, and advantages `[heads, A]` whose mean over the legal actions is 0."""
         inputs, units = self._inputs(params["scales"], observation, layer), params["units"]
-        raw = jnp.reshape(self._network().apply({"params": params["weights"]}, inputs), (len(self.discounts), -1))  # type: ignore[arg-type]
+        outputs: Any = self._network().apply({"params": params["weights"]}, inputs)
+        raw = outputs.reshape(len(self.discounts), -1)
         values = units["mean"] + units["slope"] * self.time_left(layer) + units["value"] * raw[:, 0]
         advantages = raw[:, 1:] - jnp.mean(raw[:, 1:], 1, where=legal, keepdims=True)
         return values, units["advantage"][:, None] * advantages

@@ -73,7 +73,9 @@ class SharedKeyPlanner(Planner):
     def value(self, observation: Observation, layer: ArrayLike, legal: Array | None = None) -> Array:
         assert self.values is not None
         legal = jnp.ones(self.sim.num_actions, bool) if legal is None else legal
-        value, advantages = take(self.values.value.heads(self.params, observation, layer, legal), self.params["head"])
+        value, advantages = take(
+            self.values.value.heads(self.params, observation, layer, legal), self.params["head"]
+        )
         best = value + advantages[greedy(advantages, legal)]
         return jnp.where(jnp.asarray(layer) < self.sim.horizon, best, 0)
 

@@ -149,7 +149,9 @@ def learner(env: Environment, algorithm: RVFS, *, max_steps: int, memory: int = 
     sim = Simulator.of(env)
     config = configure(key, sim, max_steps, _whole("memory", memory), algorithm.core_size)
     if not config.iterations:
-        raise ValueError(f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}.")
+        raise ValueError(
+            f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}."
+        )
     return Learner(sim, config)
 
 

@@ -47,4 +47,5 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> XMiniGrid
     if env_id not in xminigrid.registered_environments():
         raise check.unknown("xminigrid environment", env_id, xminigrid.registered_environments())
     check.known_arguments(name, args, (field.name for field in dataclasses.fields(xminigrid.make(env_id)[1])))
-    return XMiniGridAdapter(*construct(name, lambda **kwargs: xminigrid.make(env_id, **kwargs), args), horizon)
+    env, params = construct(name, lambda **kwargs: xminigrid.make(env_id, **kwargs), args)
+    return XMiniGridAdapter(env, params, horizon)

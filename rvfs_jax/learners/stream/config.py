@@ -18,7 +18,7 @@ _WALKERS, _MOST_WALKERS, _LENGTH, _CORE_SIZE = 32, 1024, 32, 3072
 _LEAST_CORE_SIZE = 6
 
 _LEAST_ITERATIONS, _LEAST_UPDATES = 2000, 3000
-"""An accelerator gets more walkers only while a run keeps this many iterations. A short run reuses its data."""
+"""An accelerator gets more walkers while a run keeps this many iterations. A short run reuses its data."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Config:
     minibatch: int
     core_size: int
     iterations: int
-    resets: bool = True  # False starts every walker afresh
+    resets: bool = True  # False starts every walker afresh, and gives none a shadow
     shared_key: bool = True  # False gives each draw of a pair a key of its own
 
     @property
@@ -51,7 +51,7 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, core_size: in
     params = jax.eval_shape(ActionValues(sim.horizon, sim.num_actions).init, key, observation)
     entries = sum(leaf.size for leaf in jax.tree.leaves(observation))
     # A step of the walk is held about three times, and the fit widens each entry to several floats.
-    row = 3 * nbytes((state, observation)) + 8 * nbytes(jnp.float32(0)) * (entries + 4 * sim.num_actions)
+    row = 3 * nbytes((state, observation)) + 32 * (entries + 4 * sim.num_actions)
     place, fixed = 3 * (nbytes(state) + min(entries, 1024)), 8 * nbytes(params) + (8 << 20)
 
     walkers = _WALKERS

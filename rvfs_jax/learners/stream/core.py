@@ -57,7 +57,9 @@ class Core(NamedTuple):
     def empty(starts: Places, cells: Cells, size: int) -> Core:
         rows = jnp.arange(size) % len(starts.layer)
         blank = jnp.zeros(size, jnp.float32)
-        return Core(take(starts, rows), blank, take(cells, rows[: 2 * size // 3]), jnp.zeros(_LINEAGES, jnp.int32))
+        return Core(
+            take(starts, rows), blank, take(cells, rows[: 2 * size // 3]), jnp.zeros(_LINEAGES, jnp.int32)
+        )
 
     @property
     def wide(self) -> int:
@@ -80,11 +82,13 @@ class Core(NamedTuple):
         slots = jax.lax.top_k(self.priority[: self.wide] * freshness, min(_RETESTED, self.wide))[1]
         widths = survey.width(take(self.cells, slots)) * self.used[slots]
         ranked = slots[jnp.argsort(-widths * freshness[slots])]
-        drawn = ranked[_sample(key, self.used[ranked] / jnp.arange(1, len(ranked) + 1, dtype=jnp.float32), count)]
+        drawn = ranked[
+            _sample(key, self.used[ranked] / jnp.arange(1, len(ranked) + 1, dtype=jnp.float32), count)
+        ]
         return self._replace(priority=self.priority.at[slots].set(widths)), take(self.places, drawn)
 
     def surprising(self, key: Array, count: int) -> Places:
-        weights = self.priority[self.wide :] * self._freshness(self.places.lineage[self.wide :]) ** 1
+        weights = self.priority[self.wide :] * self._freshness(self.places.lineage[self.wide :])
         return take(self.places, self.wide + _sample(key, weights, count))
 
     def worn(self, lineage: Array, fresh: Array, restored: Array) -> Core:
@@ -105,7 +109,9 @@ class Core(NamedTuple):
         core = self._admit(jnp.where(wins, slots, len(self.priority)), places, widths)
         return core._replace(cells=_put(self.cells, jnp.where(wins, slots, self.wide), cells))
 
-    def admit_surprising(self, key: Array, places: Places, errors: Array, count: int, iteration: Array) -> Core:
+    def admit_surprising(
+        self, key: Array, places: Places, errors: Array, count: int, iteration: Array
+    ) -> Core:
         """`count` states, drawn by their squared errors, take the place of the oldest."""
         room = len(self.priority) - self.wide
         count = min(count, room)

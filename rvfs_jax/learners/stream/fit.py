@@ -21,8 +21,11 @@ from rvfs_jax.pytrees import T, take
 
 _LEARNING_RATE = 3e-3
 
-_LAMBDA, _PAIRED_LAMBDA = 0.95, 0.8
-"""A long trace sees past hidden state. Where luck is so large that all walkers are paired, it adds noise."""
+_LAMBDA, _DENSE_LAMBDA = 0.95, 0.8
+"""A long trace carries a rare reward far, and past hidden state. Where rewards are frequent it adds noise."""
+
+_FORGETTING = 0.02
+"""What a running mean forgets in an iteration. Those of the inputs settle as the learning rate falls."""
 
 _OTHER_HEADS = 0.3
 """The weight in the loss of a head that the policy does not follow."""
@@ -70,21 +73,29 @@ def rows(tree: T) -> T:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
-def examples(network: ActionValues, steps: Steps, bonus: Array, pairs: Array) -> Examples:
+def examples(network: ActionValues, steps: Steps, bonus: Array, pairs: Array, density: Array) -> Examples:
     """`bonus [T, W]` is the reward of the exploring head, which looks past the end of an episode."""
     exploring, walkers = np.arange(len(network.discounts)) == EXPLORING, bonus.shape[1]
-    discounts = np.float32(network.discounts) * (exploring | ~steps.ended[..., None])
+    discounts = np.array(network.discounts, np.float32) * (exploring | ~steps.ended[..., None])
     backups = jnp.where(exploring, bonus[..., None], steps.reward[..., None]) + discounts * steps.next_value
-    # Peng's Q(lambda). With Q of the action taken as the baseline, values diverge where state is hidden.
-    lam = _LAMBDA + (_PAIRED_LAMBDA - _LAMBDA) * (pairs.astype(jnp.float32) / walkers - 1 / 16) / (7 / 16)
-    targets = lambda_returns(backups, steps.value, lam * discounts)
+    # Peng's Q(lambda), but a move that ends the episode passes on only its surprise, so that trying it does
+    # not lower the values before it. Done at every move, that makes values diverge where state is hidden.
+    baselines = jnp.where(discounts == 0, steps.estimate, steps.value)
+    targets = lambda_returns(
+        backups, baselines, jnp.maximum(_LAMBDA - 2 * density, _DENSE_LAMBDA) * discounts
+    )
     leader = leaders(walkers, pairs)
     mirror, surprise = walkers - 1 - leader, backups - steps.estimate
-    own = (steps.observation, steps.places.layer, steps.legal, steps.action, targets, targets - steps.estimate)
+    own = take(steps, np.s_[:, leader])
     return rows(
         Examples(
-            *take(own, np.s_[:, leader]),
-            paired=(leader < pairs) & (steps.action[:, leader] != steps.action[:, mirror]),
+            observation=own.observation,
+            layer=own.places.layer,
+            legal=own.legal,
+            action=own.action,
+            target=targets[:, leader],
+            error=targets[:, leader] - own.estimate,
+            paired=(leader < pairs) & (own.action != steps.action[:, mirror]),
             rival=steps.action[:, mirror],
             gap=backups[:, leader] - backups[:, mirror],
             surprises=jnp.stack([surprise[:, leader], surprise[:, mirror]], 2),
@@ -105,7 +116,7 @@ def rescale(
     network needs its precision for the rest.
     """
     settling = 1 / (iteration.astype(jnp.float32) + 1)
-    rate, time = jnp.maximum(settling, 0.02), network.time_left(data.layer)
+    rate, time = jnp.maximum(settling, _FORGETTING), network.time_left(data.layer)
 
     def follow(old: Array, new: Array, where: Array | None = None) -> Array:
         return old + rate * jnp.nan_to_num(jnp.mean(new, 0, where=where) - old)
@@ -114,7 +125,7 @@ def rescale(
     time_variance = follow(moments.time_variance, (time - middle) ** 2)
     covariance = follow(moments.covariance, (time - middle) * (data.target - target))
     # Only as far as the walkers have covered the horizon: the line must hold at layers not yet seen.
-    slope = 1.0 * covariance / (time_variance + (network.time_left(jnp.int32(0)) / 10) ** 2)
+    slope = covariance / (time_variance + (network.time_left(jnp.int32(0)) / 10) ** 2)
     moments = Moments(
         target,
         middle,
@@ -139,8 +150,12 @@ def rescale(
     last = params["weights"]["heads"]
     heads = {"kernel": last["kernel"] * factor, "bias": last["bias"] * factor + shift}
     leaves = jax.tree.leaves(data.observation)
-    scales = [encoding.measure(*pair, jnp.maximum(settling, 0.02 * (1 - progress) ** 2)) for pair in zip(params["scales"], leaves, strict=True)]
-    return {**params, "scales": scales, "units": units, "weights": {**params["weights"], "heads": heads}}, moments
+    scales = [
+        encoding.measure(*pair, jnp.maximum(settling, _FORGETTING * (1 - progress) ** 2))
+        for pair in zip(params["scales"], leaves, strict=True)
+    ]
+    weights = {**params["weights"], "heads": heads}
+    return {**params, "scales": scales, "units": units, "weights": weights}, moments
 
 
 def descend(
@@ -164,16 +179,18 @@ def descend(
         values, advantages = network.heads({**params, "weights": weights}, x.observation, x.layer, x.legal)
         own, rival = ((advantages * (jnp.arange(len(x.legal)) == a)).sum(1) for a in (x.action, x.rival))
         estimate = values + trust * own + (1 - trust) * jax.lax.stop_gradient(own)
-        errors = _ratio(estimate - x.target, unit) ** 2 + x.paired * _ratio(own - rival - x.gap, gap_unit) ** 2
+        errors = (
+            _ratio(estimate - x.target, unit) ** 2 + x.paired * _ratio(own - rival - x.gap, gap_unit) ** 2
+        )
         return (emphasis * errors).sum() / 2
 
     def update(carry: tuple[Params, optax.OptState], chosen: Array) -> tuple[tuple, None]:
         (weights, momenta), batch = carry, take(data, chosen)
         gradient = jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, batch).mean())(weights)
         direction, momenta = optimiser().update(gradient, momenta)
-        return (jax.tree.map(lambda w, d: w - rate * (d + 0.0 * w * (w.ndim == 2)), weights, direction), momenta), None
+        return (jax.tree.map(lambda w, d: w - rate * d, weights, direction), momenta), None
 
-    rate = _LEARNING_RATE * (1 - progress) ** 1
+    rate = _LEARNING_RATE * (1 - progress)
     order = jnp.resize(jax.random.permutation(key, config.batch), (config.updates, config.minibatch))
     (weights, momenta), _ = jax.lax.scan(update, (params["weights"], momenta), order)
     return {**params, "weights": weights}, momenta

@@ -52,7 +52,7 @@ class State(NamedTuple):
     survey: Survey
     core: Core
     trials: Trials
-    density: Array  # [] float32: how often a step's reward differs from the one before
+    density: Array  # [] float32: how often the reward changes within an episode, its last step aside
 
 
 class Info(NamedTuple):
@@ -60,7 +60,9 @@ class Info(NamedTuple):
 
     simulator_steps: Array  # [] int32
     episodes: Array  # [] int32: those that ended, of the walkers that began at a fresh start
-    return_sum: Array  # [] float32: their returns, which exploration lowers. Use `evaluate` to score a policy.
+    return_sum: (
+        Array  # [] float32: their returns, which exploration lowers. Use `evaluate` to score a policy.
+    )
     core_size: Array  # [] int32
     fault: Array  # [] int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
     fault_layer: Array  # [] int32
@@ -131,11 +133,15 @@ class Learner:
         walkers, steps = walk(walking, sim, config, network, state.params, roles, walkers, starts, pairs, age)
         survey, core, bonus = self._test(state.survey, core, steps, walkers, roles.origin, pairs)
 
-        data = fit.examples(network, steps, bonus, pairs)
+        data = fit.examples(network, steps, bonus, pairs, state.density)
         errors = data.error[:, state.params["head"]]
-        core = core.admit_surprising(admitting, rows(steps.places), errors, config.walkers // 4, state.iteration)
+        core = core.admit_surprising(
+            admitting, rows(steps.places), errors, config.walkers // 4, state.iteration
+        )
         params, moments = fit.rescale(network, state.params, state.moments, data, state.iteration, progress)
-        params, momenta = fit.descend(fitting, config, network, params, state.momenta, moments, data, progress)
+        params, momenta = fit.descend(
+            fitting, config, network, params, state.momenta, moments, data, progress
+        )
 
         whole = steps.ended & walks & (roles.origin == FRESH)
         counted = whole & (roles.candidate == np.arange(len(HEADS))[:, None, None])
@@ -145,24 +151,32 @@ class Learner:
         info = Info(
             jnp.int32(config.batch),
             whole.sum(dtype=jnp.int32),
-            (whole * steps.earned).sum() if not 0 else (steps.reward > 0).sum(0),
+            (whole * steps.earned).sum(),
             core.size,
             jnp.maximum(steps.fault.max(), bad_start),
             jnp.where(bad_start, Fault.AT_START, steps.places.layer.ravel()[worst]),
         )
         params |= trials.choice()
-        changes = (steps.reward != jnp.roll(steps.reward, 1, 0)).mean(dtype=jnp.float32)
-        density = state.density + (changes - state.density) / (state.iteration.astype(jnp.float32) + 1)
+        changes = (steps.reward != jnp.roll(steps.reward, 1, 0)) & ~(
+            steps.ended | jnp.roll(steps.ended, 1, 0)
+        )
+        density = state.density + (changes.mean(dtype=jnp.float32) - state.density) / (
+            state.iteration.astype(jnp.float32) + 1
+        )
         parts = params, momenta, moments, walkers, survey, core, trials, density
         return State(state.iteration + 1, state.period, *parts), info
 
     def _pairs(self, state: State) -> Array:
-        """A shadow costs a step that could have shown a new state. It pays where it cancels most of the noise."""
+        """A shadow costs a step that could have shown a new state. It pays where it cancels most noise."""
         correlation = state.moments.correlation[state.params["head"]]
-        share = ((correlation - _PAIRS_FROM) / (_PAIRS_UNTIL - _PAIRS_FROM)).clip(1 / 8, 1)
+        share = ((correlation - _PAIRS_FROM) / (_PAIRS_UNTIL - _PAIRS_FROM)).clip(
+            1 / 8, 1
+        ) * self.config.resets
         return jnp.round(share * (self.config.walkers // 2)).astype(jnp.int32)
 
-    def _reset(self, key: Array, state: State, origin: Array, walks: Array) -> tuple[Core, Walkers, Places, Array]:
+    def _reset(
+        self, key: Array, state: State, origin: Array, walks: Array
+    ) -> tuple[Core, Walkers, Places, Array]:
         """Draw this iteration's starts of each kind, and send half of the core's walkers to one at once."""
         config = self.config
         count = config.walkers + max(2 * config.batch // self.sim.horizon, config.walkers)
@@ -183,12 +197,16 @@ class Learner:
         before, after = map(jax.vmap(coordinates), (take(steps.observation, np.s_[:, :half]), steps.reached))
         if config.shared_key:
             both = (slots < pairs) & ~steps.ended & ~steps.ended[:, ::-1]
-            survey = survey.compare(*rows((before, after[:, :half], after[:, ::-1][:, :half], both[:, :half])))
+            survey = survey.compare(
+                *rows((before, after[:, :half], after[:, ::-1][:, :half], both[:, :half]))
+            )
         time = (steps.places.layer + 1).astype(jnp.float32) / self.sim.horizon
         survey, cells, widths = survey.visit(*rows((after, time)))
         widths = widths.reshape(time.shape)
 
-        following = jax.tree.map(lambda x, last: jnp.concatenate([x[1:], last[None]]), steps.places, walkers.places)
+        following = jax.tree.map(
+            lambda x, last: jnp.concatenate([x[1:], last[None]]), steps.places, walkers.places
+        )
         restarted, fresh = steps.ended & walks, origin == FRESH
         core = core.worn(*rows((following.lineage, restarted & fresh, restarted & ~fresh)))
         core = core.admit_wide(rows(following), cells, (widths * (walks & ~steps.ended)).ravel())

@@ -14,6 +14,9 @@ _QUINTIC = 3.4445, -4.775, 2.0315
 _ADAM_SIZE = 0.2
 """The root mean square of a typical step of Adam, so that one learning rate serves both."""
 
+_HEAD_SIZE = 0.3
+"""The last layer takes smaller steps, since each one moves every value at once."""
+
 
 def orthogonalise(x: Array) -> Array:
     """A matrix with the singular vectors of `x`, and singular values near 1.
@@ -37,7 +40,7 @@ def orthogonalise(x: Array) -> Array:
 def _kind(path: tuple[jax.tree_util.DictKey, ...], leaf: Array) -> str:
     if path[0].key == "heads":
         return "heads"
-    return "muon" if leaf.ndim == 2 and 1 else "adam"
+    return "muon" if leaf.ndim == 2 else "adam"
 
 
 def optimiser() -> optax.GradientTransformation:
@@ -49,7 +52,7 @@ def optimiser() -> optax.GradientTransformation:
     kinds = {
         "muon": optax.chain(optax.trace(0.9, nesterov=True), optax.stateless(shape)),
         "adam": optax.scale_by_adam(b2=0.99),
-        "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(0.3)),
+        "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(_HEAD_SIZE)),
     }
     return optax.chain(
         optax.clip_by_global_norm(10.0), optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))

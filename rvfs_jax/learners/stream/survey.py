@@ -13,7 +13,7 @@ from rvfs_jax.kernels.visits import Cells, Visits
 from rvfs_jax.protocol import Observation
 
 _DRIFTS = 32
-"""A coordinate is noise once it has changed this often, and always in the same way for both of two actions."""
+"""A coordinate is noise once it has changed this often, and always alike for both of two actions."""
 
 
 def coordinates(observations: Observation) -> Array:
@@ -46,12 +46,12 @@ class Survey(NamedTuple):
         return self._replace(moved=moved, drifts=jnp.minimum(drifts, _DRIFTS))
 
     def visit(self, reached: Array, time: Array) -> tuple[Survey, Cells, Array]:
-        """Count `[B, d]` coordinates met when a share `time [B]` of the horizon had gone. Gives their widths."""
+        """Count `[B, d]` coordinates, met at a share `time [B]` of the horizon. Gives their widths."""
         offsets = reached - self.origin
         survey = self._replace(reach=jnp.maximum(self.reach, jnp.abs(offsets).max(0)))
         # A power of two, so that levels keep their meaning while the reach creeps outwards.
         unit = jnp.exp2(jnp.floor(jnp.log2(jnp.where(survey.reach > 0, survey.reach, 1))) - 3)
-        cells = Visits.cells(jnp.round(offsets / unit * 0.9375), time, survey.read)
+        cells = Visits.cells(jnp.floor(offsets / unit), time, survey.read)
         survey = survey._replace(visits=survey.visits.add(cells))
         return survey, cells, survey.width(cells)
 

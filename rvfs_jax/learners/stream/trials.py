@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from rvfs_jax.policies.action_values import DISCOUNTED, UNDISCOUNTED
@@ -34,7 +33,7 @@ class Trials(NamedTuple):
         return Trials(zeros, zeros, zeros, jnp.int32(favourite), jnp.int32(favourite))
 
     def record(self, returns: Array, counted: Array, keep: Array) -> Trials:
-        """Add the `returns [B]` that `counted [candidates, B]` marks, and weigh the earlier ones by `keep`."""
+        """Add the `returns [B]` that `counted [candidates, B]` marks, and weigh earlier ones by `keep`."""
         old = keep * self.episodes
         episodes = old + counted.sum(1, dtype=jnp.float32)
         total = jnp.maximum(episodes, 1e-9)
@@ -56,5 +55,5 @@ class Trials(NamedTuple):
 
     def choice(self) -> dict[str, Array]:
         """As the policy's parameters hold it."""
-        heads, dithers = jnp.asarray(np.int32(HEADS)), jnp.asarray(np.float32(DITHERS))
+        heads, dithers = jnp.array(HEADS, jnp.int32), jnp.array(DITHERS, jnp.float32)
         return {"head": heads[self.chosen], "dither": dithers[self.chosen]}

@@ -30,10 +30,19 @@ _ROLES = "fwsef0s1f2sfwsfe"
 A digit plays whole episodes as that candidate of the trials."""
 
 _MEMORY = 32
+"""A walker shuns what it has tried at the same observation within this many steps, so it does not circle."""
+
+_TEMPERATURE, _RIVAL_TEMPERATURE, _SOFTNESS = 0.2, 0.5, 0.3
+"""In units of the spread of a state's advantages: for acting, for choosing a rival, and for the backup."""
+
+_RANDOMNESS, _WIDE_RANDOMNESS = 0.02, 0.3
+
+_WARM_UP = 0.03
+"""The share of a run in which play goes from uniform to the above."""
 
 
 class Roles(NamedTuple):
-    """`[W]` constants."""
+    """`[W]`: how each slot behaves."""
 
     origin: Array
     explores: Array
@@ -45,11 +54,16 @@ class Roles(NamedTuple):
     def of(config: Config, exploring: Array) -> Roles:
         """Once `exploring` is false, those who sought width start afresh and follow the policy."""
         role = np.resize(np.array(list(_ROLES)), config.walkers)
-        origin = jnp.select([role == "s", exploring & (role == "w")], [SURPRISING, WIDE], FRESH) * config.resets
+        origin = (
+            jnp.select([role == "s", exploring & (role == "w")], [SURPRISING, WIDE], FRESH) * config.resets
+        )
         candidate = np.array([int(x) if x.isdigit() else -1 for x in role], np.int32)
+        # Slots range from a third of these settings to three times them, so that some suit any task.
         ladder = 3 ** (2 * (np.arange(config.walkers) * 0.618 % 1) - 1).astype(np.float32)
-        randomness = jnp.where(exploring & (role == "w"), 0.3 * ladder, np.float32(0.02))
-        return Roles(origin.astype(np.int32), exploring & (role == "e"), candidate, 0.2 * ladder, randomness)
+        randomness = jnp.where(exploring & (role == "w"), _WIDE_RANDOMNESS * ladder, np.float32(_RANDOMNESS))
+        return Roles(
+            origin.astype(np.int32), exploring & (role == "e"), candidate, _TEMPERATURE * ladder, randomness
+        )
 
 
 class Walkers(NamedTuple):
@@ -125,29 +139,31 @@ def walk(
     slots = jnp.arange(config.walkers, dtype=jnp.int32)
     leader, pool = leaders(config.walkers, pairs), starts.layer.shape[1]
     shadow, on_trial = leader != slots, roles.candidate >= 0
-    head = jnp.where(on_trial, np.take(np.int32(trials.HEADS), roles.candidate), params["head"])
+    head = jnp.where(on_trial, jnp.array(trials.HEADS, jnp.int32)[roles.candidate], params["head"])
     head = jnp.where(roles.explores, EXPLORING, head)
-    dither = np.take(np.float32(trials.DITHERS), roles.candidate)
+    dither = jnp.array(trials.DITHERS, jnp.float32)[roles.candidate]
     cooling = 1 - 0.5 * progress
-    randomness = jnp.maximum(roles.randomness, 1 - progress / 0.03)
-    softness = 0.3 * cooling
+    randomness = jnp.maximum(roles.randomness, 1 - progress / _WARM_UP)
+    softness = _SOFTNESS * cooling
 
     def look(places: Places) -> _View:
         observation, legal = jax.vmap(lambda x: (sim.observe(x), sim.legal(x)))(places.state)
         heads = jax.vmap(network.heads, (None, 0, 0, 0))(params, observation, places.layer, legal)
         return _View(observation, legal, *heads)
 
-    def choose(noise: Array, chance: Array, walkers: Walkers, view: _View, name: Array) -> tuple[Array, Array]:
+    def choose(
+        noise: Array, chance: Array, walkers: Walkers, view: _View, name: Array
+    ) -> tuple[Array, Array]:
         advantages, layer = view.advantages[slots, head], walkers.places.layer
         seen = (walkers.names == name[:, None]) & (walkers.actions >= 0)
         tried = (seen[:, :, None] & (walkers.actions[:, :, None] == jnp.arange(sim.num_actions))).any(1)
         merit = contrast(advantages, view.legal)
-        scores = merit - 1.0 * tried + (cooling * roles.temperature)[:, None] * noise
+        scores = merit - tried + (cooling * roles.temperature)[:, None] * noise
         scores = select(chance < randomness, noise, scores)
         trial = jax.vmap(network.dithered)(advantages, view.legal, dither, name, layer)
         action = jax.vmap(greedy)(select(jnp.asarray(on_trial), trial, scores), view.legal)
         others = view.legal & (jnp.arange(sim.num_actions) != action[:, None])
-        rival = jax.vmap(greedy)(merit[leader] + 0.5 * noise, others[leader])
+        rival = jax.vmap(greedy)(merit[leader] + _RIVAL_TEMPERATURE * noise, others[leader])
         rival = jnp.where(others.any(1)[leader], rival, action[leader])
         return jnp.where(shadow, rival, action), seen.any(1)
 
@@ -195,5 +211,7 @@ def walk(
         jax.random.gumbel(acting, (config.length, config.walkers, sim.num_actions), jnp.float32),
         jax.random.uniform(daring, (config.length, config.walkers), jnp.float32),
     )
-    (after, _, _), steps = jax.lax.scan(step, (walkers, look(walkers.places), jnp.int32(config.walkers)), drawn)
+    (after, _, _), steps = jax.lax.scan(
+        step, (walkers, look(walkers.places), jnp.int32(config.walkers)), drawn
+    )
     return select(shadow, walkers, after), steps
