@@ -77,6 +77,11 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def select(mask: Any, new: T, old: T) -> T:
+    """The rows of `new` that `mask [B]` marks, and the others from `old`."""
+    return jax.tree.map(lambda a, b: jax.numpy.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
+
+
 def stack(trees: Sequence[PyTree]) -> PyTree:
     """Stack on the host, since a device would compile once for every length."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -57,13 +57,14 @@ class Offers:
     optimal_return = (1 + ((1 + 0.5**2) / 2) ** 2) / 2
 
     def init(self, key):
-        return jax.random.uniform(key, (), jnp.float32), jnp.array(False)
+        offer, name = jax.random.uniform(key, (2,), jnp.float32)
+        return offer, jnp.array(False), name
 
     def step(self, key, state, action):
-        return (self.init(key)[0], action == 1), self.scale * action * state[0]
+        return (self.init(key)[0], action == 1, state[2]), self.scale * action * state[0]
 
     def observe(self, state):
-        return {"offer": 5000 + 100 * state[0], "taken": state[1]}
+        return {"offer": 5000 + 100 * state[0], "taken": state[1], "episode": state[2]}
 
     def is_terminal(self, state):
         return state[1]

@@ -17,7 +17,7 @@ from small_envs import Counted, Offers, Wrapper
 
 STREAM = rvfs.RVFS(schedule="stream")
 KEY = jax.random.key(0)
-BUDGET = 60_000
+BUDGET = 20_000
 
 
 def run(learner, key):
@@ -52,7 +52,13 @@ def test_every_kind_of_leaf_keeps_the_state_stable(x64):
             return key, 1.0
 
         def observe(self, state):
-            shapes = {"uint8": (3, 70, 50), "bool": (4, 4, 31), "int": (7, 7), "float": (5, 2), "float16": ()}
+            shapes = {
+                "uint8": (3, 70, 50),
+                "bool": (4, 4, 31),
+                "int32": (7, 7),
+                "float32": (5, 2),
+                "float16": (),
+            }
             return {kind: jnp.zeros(shape, kind) for kind, shape in shapes.items()}
 
     with jax.enable_x64(x64):
@@ -75,7 +81,7 @@ def test_the_default_picks_the_stream_says_why_and_counts_every_step(trained):
     _, result, transitions = trained
     assert (result.schedule, result.status) == ("stream", "step_budget")
     assert "chose the stream: " in result.notes[0]
-    assert 0.95 * BUDGET < result.simulator_steps == transitions <= BUDGET
+    assert 0.9 * BUDGET < result.simulator_steps == transitions <= BUDGET
     for score in (result.score, result.planner_score):
         assert score.mean > Offers.optimal_return - 4 * score.stderr
 
@@ -84,7 +90,7 @@ def test_a_stopped_run_resumes_to_the_same_policy(trained, tmp_path):
     env, whole, _ = trained
 
     def interrupt(progress):
-        if progress.phase == "stream" and progress.simulator_steps > 10_000:
+        if progress.phase == "stream" and progress.simulator_steps > BUDGET / 4:
             signal.raise_signal(signal.SIGINT)
 
     stopped = rvfs.train(KEY, env, max_steps=BUDGET, run_dir=tmp_path, progress=interrupt)

@@ -11,7 +11,7 @@ from rvfs_jax.algorithms.base import Ledger
 from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.protocol import Fault, Simulator, State
-from rvfs_jax.pytrees import concatenate, nbytes, pad, take
+from rvfs_jax.pytrees import concatenate, nbytes, pad, select, take
 
 MOST_IN_A_LAYER, MOST_IN_ALL = 1024, 4096
 """The room in the sweep's core sets: at each layer for the widest observations, and in its one pool."""
@@ -101,16 +101,13 @@ def _probe(key: Array, common: Array, sim: Simulator, alike: Array) -> tuple[Arr
 
     def walk(carry: tuple[State, Array], layer: Array) -> tuple[tuple[State, Array], Array]:
         (states, _), last = carry, layer == depth
-        acting, copying = jax.random.split(jax.random.fold_in(key, depth + 2 + layer))
+        acting = jax.random.fold_in(key, depth + 2 + layer)
         noise = jax.random.uniform(acting, (batch, sim.num_actions)) * ~last
         actions = jnp.where(jax.vmap(sim.legal)(states), noise, -1).argmax(1)
         source, streams = keyed(layer + 1, alike | last)
         moved = draw_shared(source, sim, states, actions, streams)
-        # A walker whose episode ends joins one that goes on. If none does, all stay where they were.
-        rows = jnp.where(moved.live, own, jax.random.choice(copying, batch, (batch,), p=moved.live + 1e-9))
-        states = jax.tree.map(
-            lambda new, old: jnp.where(moved.live.any(), new[rows], old), moved.state, states
-        )
+        # A walker stays rather than end its episode. Copying another would lose what set its start apart.
+        states = select(moved.live, moved.state, states)
         return (states, jax.vmap(fingerprint)((moved.observation, moved.reward))), moved.fault.max()
 
     source, streams = keyed(jnp.int32(0), alike)

@@ -55,7 +55,8 @@ def _sweep_leads(state: dict[str, Any]) -> bool:
     sweep, stream = _sweep_score(state), _stream_score(state)
     if sweep is None or stream is None:
         return sweep is not None or state["stream"] is None
-    return sweep.mean >= stream.mean
+    # On its second chance the sweep must win outright, since the stream is still improving.
+    return better(sweep, stream, 2) if state["deadline"] else sweep.mean >= stream.mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Chooser:
         if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + score.episodes * sim.horizon:
             return info
         random = run_episodes(ledger, sim, _RandomPlay(sim.for_users()), score.episodes)
-        if better(score, Score.of(random.returns), 1.5):
+        if better(self.stream.recent(state["stream"], ledger, sim), Score.of(random.returns), 1.5):
             return info
         state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
         state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)

@@ -158,9 +158,8 @@ class Stream:
         policy = learner.policy(now)
         score = Score.of(run_episodes(ledger, learner.sim, policy, period["episodes"]).returns)
         if state["best"] is None or not better(Score(*state["best"]["score"]), score, _WORSE):
-            arrays = jax.tree.map(
-                np.array, by_name(policy.params)
-            )  # A copy: the next chunk takes the buffers.
+            # A copy, since the next chunk takes the buffers.
+            arrays = jax.tree.map(np.array, by_name(policy.params))
             state["best"] = {"arrays": arrays, "score": list(score)}
         period["scored"] = min(period["scored"] + 1, period["scores"] - 1)
         if last:
@@ -176,6 +175,15 @@ class Stream:
             "core_pairs": np.bincount(layers, minlength=learner.sim.horizon).tolist(),
         }
         return Info("score", core_pairs=len(layers), round=record)
+
+    def recent(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Score:
+        """The best score or, if they are more, the recent episodes of the trials."""
+        trials = jax.device_get(self._arrays(state, ledger, self._learner(state, sim)).trials)
+        episodes, mean, variance = (float(x[trials.chosen]) for x in trials[:3])
+        score = Score(*state["best"]["score"])
+        return (
+            Score(mean, math.sqrt(variance / episodes), int(episodes)) if episodes > score.episodes else score
+        )
 
     def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
         if not state["iteration"]:

@@ -18,12 +18,12 @@ from rvfs_jax.learners.stream.fit import Moments, rows
 from rvfs_jax.learners.stream.muon import optimiser
 from rvfs_jax.learners.stream.survey import Survey, coordinates
 from rvfs_jax.learners.stream.trials import HEADS, Trials
-from rvfs_jax.learners.stream.walk import FRESH, Roles, Steps, Walkers, leaders, select, walk
+from rvfs_jax.learners.stream.walk import FRESH, Roles, Steps, Walkers, leaders, walk
 from rvfs_jax.policies.action_values import DISCOUNTED, ActionValues, Params
 from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.policies.planner import Planner, SharedKeyPlanner
 from rvfs_jax.protocol import Fault, Simulator, all_finite
-from rvfs_jax.pytrees import Bundle, take
+from rvfs_jax.pytrees import Bundle, select, take
 
 _PAIRS_FROM, _PAIRS_UNTIL = 0.7, 0.9
 """The correlation of a pair's backups at which more walkers get a shadow, and at which all do."""
@@ -60,9 +60,7 @@ class Info(NamedTuple):
 
     simulator_steps: Array  # [] int32
     episodes: Array  # [] int32: those that ended, of the walkers that began at a fresh start
-    return_sum: (
-        Array  # [] float32: their returns, which exploration lowers. Use `evaluate` to score a policy.
-    )
+    return_sum: Array  # [] float32: their returns, which exploration lowers
     core_size: Array  # [] int32
     fault: Array  # [] int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
     fault_layer: Array  # [] int32

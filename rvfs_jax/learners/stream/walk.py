@@ -20,7 +20,7 @@ from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Places
 from rvfs_jax.policies.action_values import EXPLORING, ActionValues, Params, contrast
 from rvfs_jax.protocol import Observation, Simulator
-from rvfs_jax.pytrees import T, take
+from rvfs_jax.pytrees import select, take
 
 FRESH, SURPRISING, WIDE = range(3)
 """Where a walker starts."""
@@ -110,11 +110,6 @@ class _View(NamedTuple):
         legal = self.legal[:, None]
         weights = jax.nn.softmax(contrast(self.advantages, legal) / softness, where=legal)
         return self.values + (weights * self.advantages).sum(2)
-
-
-def select(mask: Array, new: T, old: T) -> T:
-    """By row."""
-    return jax.tree.map(lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
 
 
 def leaders(walkers: int, pairs: Array) -> Array:
