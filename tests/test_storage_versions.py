@@ -10,6 +10,7 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 from data import regenerate
+from rvfs_jax.adaptation import stream
 from rvfs_jax.run import folder, storage
 
 
@@ -26,17 +27,37 @@ def test_a_stored_policy_still_acts_the_same(version, name):
     np.testing.assert_array_equal(actions, regenerate.ACTIONS)
 
 
-@pytest.mark.filterwarnings("ignore:.*was started under other")
-@pytest.mark.skipif(jax.config.read("jax_enable_x64"), reason="the sample is a 32-bit run")
-@pytest.mark.parametrize("version", range(1, folder.VERSION + 1))
-def test_a_stored_run_still_resumes(tmp_path, version):
-    path = shutil.copytree(regenerate.HERE / f"run-v{version}", tmp_path / "run")
+@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
+def test_a_stored_network_of_the_stream_still_acts_the_same(version):
+    path = regenerate.HERE / f"action-values-v{version}"
+    assert regenerate.mixed_actions(rvfs.load(path)) == json.loads((path / "actions.json").read_text())
+
+
+def resumed(name, train, tmp_path):
+    if jax.config.read("jax_enable_x64"):
+        pytest.skip("the samples are 32-bit runs")
+    path = shutil.copytree(regenerate.HERE / name, tmp_path / "run")
     (stored,) = folder.read_runs(path)
     # The format is on trial here, so changes to how the environment is written must not count.
     record = {**stored.record, "versions": {**stored.record["versions"], "jax": "another"}}
     (path / folder.RECORD).write_text(json.dumps(record))
     reports = []
-    result = regenerate.train_sample(path, reports.append)
+    result = train(path, reports.append)
     assert reports[0].simulator_steps >= stored.result["simulator_steps"] and reports[0].phase != "pilot"
+    return result
+
+
+@pytest.mark.filterwarnings("ignore:.*was started under other")
+@pytest.mark.parametrize("version", range(1, folder.VERSION + 1))
+def test_a_stored_run_still_resumes(tmp_path, version):
+    result = resumed(f"run-v{version}", regenerate.train_sample, tmp_path)
     assert result.status == "converged"
     assert result.score.mean == pytest.approx(rvfs_envs.make("deep-sea", 3).optimal_return, abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*was started under other")
+@pytest.mark.parametrize("schema", range(1, stream.SCHEMA + 1))
+def test_a_stored_run_of_the_stream_still_resumes(tmp_path, schema):
+    result = resumed(f"stream-run-v{schema}", regenerate.stream_sample, tmp_path)
+    assert (result.schedule, result.status) == ("stream", "step_budget")
+    assert result.score.mean > 3.844 - 2 * result.score.stderr  # the option's value without early exercise

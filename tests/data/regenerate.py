@@ -1,10 +1,9 @@
-"""Write the samples of the current format versions: `python tests/data/regenerate.py`.
+"""Write the samples of the current format versions that are missing: `python tests/data/regenerate.py`.
 
-Run it when a version number goes up, or before a version's first release. The samples of a released
-version stay as they are, since they stand for the files that users hold.
+Run it when a version number goes up. Those that are there stay, since they stand for files that users hold.
 """
 
-import shutil
+import json
 import signal
 import warnings
 from pathlib import Path
@@ -14,8 +13,10 @@ import numpy as np
 
 import rvfs_envs
 import rvfs_jax as rvfs
+from rvfs_jax import encoding
+from rvfs_jax.adaptation import stream
 from rvfs_jax.policies.base import Examples
-from rvfs_jax.pytrees import Bundle, stack
+from rvfs_jax.pytrees import Bundle, stack, take
 from rvfs_jax.run import folder, storage
 
 HERE = Path(__file__).parent
@@ -43,30 +44,69 @@ def write_policies(path):
             rvfs.save(path / "mixture.safetensors", rvfs.Mixture(members, np.float32([0.75, 0.25])))
 
 
+def mixed_observations():
+    """40 observations, with a leaf of each kind that the stream reads in its own way."""
+    waves = np.sin(np.arange(40 * 400.0) ** 1.5).reshape(40, 400)
+    return {
+        "grid": (waves[:, :72] > 0).reshape(40, 2, 6, 6),
+        "image": (128 + 100 * waves).astype(np.uint8).reshape(40, 20, 20),
+        "kinds": (3 + 3 * waves[:, :2]).astype(np.int32),
+        "vector": (50 + 10 * waves[:, :3]).astype(np.float32),
+    }
+
+
+def mixed_actions(policy):
+    return jax.jit(jax.vmap(policy))(mixed_observations(), np.arange(40) % 5).tolist()
+
+
+def write_action_values(path):
+    """A network with random weights, and what it does."""
+    family, observations = storage.FAMILIES["action_values"](5, 4, hidden=8), mixed_observations()
+    params, rng = jax.jit(family.init)(jax.random.key(0), take(observations, 0)), np.random.default_rng(0)
+    leaves = jax.tree.leaves(observations)
+    params["scales"] = [encoding.measure(*pair, 1.0) for pair in zip(params["scales"], leaves, strict=True)]
+    params["weights"]["heads"]["kernel"] = rng.normal(size=(8, 15)).astype(np.float32)
+    params["units"]["advantage"], params["dither"] = np.ones(3, np.float32), np.float32(0.5)
+    policy = rvfs.Policy(Bundle(family), params, 5, 4, tuple((x.shape[1:], x.dtype.name) for x in leaves))
+    rvfs.save(path / "policy.safetensors", policy)
+    (path / "actions.json").write_text(json.dumps(mixed_actions(policy)) + "\n")
+
+
 def train_sample(run_dir, progress):
     env = rvfs_envs.make("deep-sea", horizon=3)
     return rvfs.train(jax.random.key(0), env, run_dir=run_dir, resume=True, progress=progress, devices=1)
 
 
-def write_run(path):
-    """A run that Ctrl-C stopped in the middle of its first round."""
+def stream_sample(run_dir, progress):
+    env, key = rvfs_envs.make("put", horizon=3), jax.random.key(0)
+    return rvfs.train(key, env, max_steps=16_000, run_dir=run_dir, resume=True, progress=progress, devices=1)
+
+
+def write_run(path, train=train_sample, stop=lambda progress: progress.phase == "backward"):
+    """A run that Ctrl-C stopped."""
 
     def interrupt(progress):
-        if progress.phase == "backward":
+        if stop(progress):
             signal.raise_signal(signal.SIGINT)
 
     with warnings.catch_warnings(action="ignore"):
-        assert train_sample(path, interrupt).status == "interrupted"
+        assert train(path, interrupt).status == "interrupted"
     (path / folder.LOCK).unlink()
     for receipt in path.rglob("commit_success.txt"):  # Orbax notes the absolute path there.
         receipt.write_text(receipt.read_text().replace(f"{HERE.absolute()}/", ""))
 
 
+def write_stream_run(path):
+    write_run(path, stream_sample, lambda progress: progress.simulator_steps > 8000)
+
+
 if __name__ == "__main__":
     for name, write in (
         (f"policy-v{storage.VERSION}", write_policies),
+        (f"action-values-v{storage.VERSION}", write_action_values),
         (f"run-v{folder.VERSION}", write_run),
+        (f"stream-run-v{stream.SCHEMA}", write_stream_run),
     ):
-        shutil.rmtree(HERE / name, ignore_errors=True)
-        write(HERE / name)
-        print("wrote", HERE / name)
+        if not (HERE / name).exists():
+            write(HERE / name)
+            print("wrote", HERE / name)
