@@ -33,6 +33,7 @@ class Task(NamedTuple):
 
 NOISY, NEGATED, BOTH = {"distractors": 100}, {"negate": True}, {"negate": True, "distractors": 30}
 SMALL = {"num_rows": 5, "num_cols": 5}
+SWEPT = {"schedule": "sweep", "seeds": 3}  # `peers.py` has the default on these games
 TABLES = {
     "core": [
         Task("`lock`, H = 100", "lock", 100, 0.95, 1e5),
@@ -69,11 +70,11 @@ TABLES = {
         Task("gymnax MountainCar-v0, H = 200", "gymnax:MountainCar-v0", 200, -110, seeds=3),
         Task("gymnax Acrobot-v1, H = 200", "gymnax:Acrobot-v1", 200, -100, seeds=3),
         Task("`maze`, share of episodes at the goal", "maze", None, 0.9, seeds=3),
-        Task("pgx MinAtar Breakout, H = 100", "pgx:minatar-breakout", 100, seeds=3, max_steps=2_000_000),
+        Task("pgx MinAtar Breakout, H = 100", "pgx:minatar-breakout", 100, max_steps=2_000_000, **SWEPT),
         Task(
-            "jumanji Snake, 5 x 5, H = 30", "jumanji:Snake-v1", 30, seeds=3, args=SMALL, max_steps=2_000_000
+            "jumanji Snake, 5 x 5, H = 30", "jumanji:Snake-v1", 30, args=SMALL, max_steps=2_000_000, **SWEPT
         ),
-        Task("jumanji Game2048, H = 50", "jumanji:Game2048-v1", 50, seeds=3, max_steps=500_000),
+        Task("jumanji Game2048, H = 50", "jumanji:Game2048-v1", 50, max_steps=500_000, **SWEPT),
     ],
 }
 QUICK = [Task("`lock`, H = 3", "lock", 3, 0.95, 1e5, 1), Task("`random-mdp`", "random-mdp", 3, 0.98, seeds=1)]

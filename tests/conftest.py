@@ -1,5 +1,19 @@
 """The tests are nearly all compilation, so they ask the CPU compiler for quick code, not fast code."""
 
+import gc
 import os
+from pathlib import Path
 
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+import jax
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Each compiled kernel holds memory maps. Linux allows a process 65,530, and past that XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()

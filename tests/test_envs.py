@@ -14,7 +14,7 @@ import rvfs_envs
 from rvfs_envs import Tabular, make
 from test_envs_support import assert_mean, assert_simulates, episode, keys, returns
 
-BUILT_IN = [entry.name for entry in rvfs_envs.describe() if ":" not in entry.name]
+BUILT_IN = {entry.name: entry.arguments for entry in rvfs_envs.describe() if ":" not in entry.name}
 
 
 def build(name, *horizon, **args):
@@ -69,8 +69,9 @@ def test_seeds_share_a_trace_and_types_are_stable(name, x64):
         traces.append(name)
         return episode(env, lambda key, state, layer: layer % 2, key)
 
+    other = {"noise": 0.01} if name == "maze" else {"seed": 1} if "seed" in BUILT_IN[name] else {}
     with jax.enable_x64(x64):
-        for args in [{"noise": 0.01}, {}] if name == "maze" else [{"seed": 0}, {"seed": 1}]:
+        for args in (other, {}):
             total, _ = run.eval_shape(build(name, **args), jax.random.PRNGKey(0))
     assert len(traces) == 1
     assert total.dtype == np.float32

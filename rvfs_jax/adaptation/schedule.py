@@ -122,10 +122,12 @@ class Chooser:
         return "no state is met twice, and what sets states apart lasts from step to step"
 
     def _failing(self, sweep: RVFSState, info: Info, ledger: Ledger) -> str | None:
-        assert sweep.search is not None
+        assert sweep.pilot is not None and sweep.search is not None
         best = sweep.search.best
         if best is None or info.status == Status.CONVERGED or ledger.remaining < _LEAST_FOR_A_RESCUE:
             return None
+        if sweep.pilot.exact and best.issue not in ("full", "wide"):
+            return None  # A table holds every observation, so a network has nothing to add.
         if info.status is not None:
             return f"the sweep ended as {info.status}"
         overdue = ledger.patient and ledger.steps > _SWEEP_SHARE * ledger.max_steps
