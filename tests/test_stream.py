@@ -144,7 +144,7 @@ class Huge(Wrapper):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: rvfs.train(KEY, Huge(Offers())), "4,194,304 entries.*Raise memory"),
+        (lambda: rvfs.train(KEY, Huge(Offers()), STREAM), "4,194,304 entries.*Raise memory"),
         (lambda: rvfs.learner(Huge(Offers()), STREAM, max_steps=1e6), "4,194,304 entries.*Raise memory"),
         (
             lambda: rvfs.learner(Offers(), dataclasses.replace(STREAM, core_size=10**9), max_steps=1e6),
