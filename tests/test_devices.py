@@ -84,6 +84,10 @@ def on_four_devices(folder):
     result = rvfs.train(key, env, algorithm, max_steps=20_000)
     jax.effects_barrier()
     draws = dict(DRAWS)
+    DRAWS.clear()
+    stream = rvfs.train(key, env, rvfs.RVFS(schedule="stream"), max_steps=2000)
+    jax.effects_barrier()
+    assert dict.fromkeys(range(4), stream.simulator_steps / 4) == DRAWS
     elsewhere = jax.device_put(np.float32(1.05), jax.devices()[2])
     score = rvfs.evaluate(key, env, result.policy, episodes=100)
     climbs = [rvfs.train(key, Bandits(), HillClimb(), devices=devices) for devices in (1, None)]
@@ -100,7 +104,9 @@ def on_four_devices(folder):
         "steps": result.simulator_steps,
         "devices": [run.devices for run in (result, *climbs)],
         "score": score,
-        "held_on": [len(leaf.devices()) for leaf in jax.tree.leaves((result.policy, result.planner))],
+        "held_on": [
+            len(leaf.devices()) for leaf in jax.tree.leaves((result.policy, result.planner, stream.policy))
+        ],
         "action": int(result.policy(elsewhere, 1)),
     }
 

@@ -130,9 +130,8 @@ def test_every_built_in_policy_class_has_a_stored_name():
         importlib.import_module(f"rvfs_jax.policies.{m.name}")
         for m in pkgutil.iter_modules(policies.__path__)
     ]
-    classes = {
-        x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x) and hasattr(x, "scores")
-    }
+    found = [x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x)]
+    classes = {x for x in found if hasattr(x, "scores") or hasattr(x, "scores_at")}
     assert classes == set(storage.FAMILIES.values())
 
 

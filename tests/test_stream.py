@@ -37,6 +37,7 @@ def test_a_whole_run_works_under_jit_and_vmap_at_any_scale_of_reward():
     assert "callback" not in str(traced.jaxpr)
     policies, infos = traced.lower().compile()(jax.random.split(KEY, 2), scales)
     assert (infos.simulator_steps.sum(1) == BUDGET // 1024 * 1024).all() and not infos.fault.any()
+    assert not infos.fault_layer.any()
     for seed in range(2):
         score = rvfs.evaluate(KEY, Offers(), jax.tree.map(lambda x, i=seed: x[i], policies), 4000)
         assert score.mean > Offers.optimal_return - 4 * score.stderr
@@ -136,6 +137,12 @@ def test_resets_reach_a_goal_that_chance_does_not():
     assert rvfs.evaluate(KEY, env, learner.policy(jax.jit(run)(learner, KEY)[0])).mean >= 0.95
 
 
+def test_a_simulator_on_the_host_trains():
+    pytest.importorskip("gymnasium")
+    env = rvfs_envs.make("gymnasium:CartPole-v1", 50)
+    assert rvfs.evaluate(KEY, env, rvfs.train(KEY, env, STREAM, max_steps=10_000).policy, 32).mean > 45
+
+
 class Huge(Wrapper):
     def observe(self, state):
         return jnp.zeros((2048, 2048))
@@ -158,6 +165,15 @@ class Huge(Wrapper):
 def test_bad_settings_are_refused_before_any_work(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_state_of_the_wrong_kind_is_named():
+    learner = rvfs.learner(Offers(), STREAM, max_steps=BUDGET)
+    states = jax.eval_shape(jax.vmap(learner.init), jax.random.split(KEY, 2))
+    with pytest.raises(ValueError, match=r"batch of runs, of shape \(2,\)"):
+        learner.policy(states)
+    with pytest.raises(ValueError, match=r"step takes \(key, state\)"):
+        jax.eval_shape(learner.step, states, KEY)
 
 
 def test_lambda_returns_mix_the_n_step_returns():

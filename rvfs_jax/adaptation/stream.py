@@ -118,7 +118,13 @@ class Stream:
         episodes = sim.round_up(1 << int(np.clip(whole // scores, least, _MOST_EPISODES)).bit_length() - 1)
         # A period too short to lower the rate again would only disturb the policy.
         if steps < max(episodes * sim.horizon + learner.config.batch, spent // 50):
-            raise OutOfStepsError
+            if not state["periods"]:
+                raise OutOfStepsError
+            message = (
+                f"The stream trained to the end of its budget of {ledger.max_steps:,} simulator steps. "
+                "To train for longer, raise max_steps (--max-steps)."
+            )
+            return Info("stream", status=Status.STEP_BUDGET, message=message)
         if state["arrays"] is None:
             state["arrays"] = by_name(learner.init(ledger.next_key()))
             state["key"] = ledger.next_key()

@@ -146,5 +146,5 @@ class ActionValues:
     def describe(self, params: Params) -> str:
         discount = self.discounts[int(params["head"])]
         values = "undiscounted values" if discount == 1 else f"values discounted by {discount}"
-        noise = ", with a little noise to break loops" if params["dither"] > 0 else ""
-        return f"The policy is greedy on {values}{noise}."
+        dither = ", with a fixed dither to break loops" if params["dither"] > 0 else ""
+        return f"The policy is greedy on {values}{dither}."

@@ -27,8 +27,9 @@ class Progress(NamedTuple):
         return self.simulator_steps / self.seconds if self.seconds > 0 else 0.0
 
     def __str__(self) -> str:
+        place = self.phase if self.phase == "stream" else f"{self.phase}, layer {self.layer}"
         line = (
-            f"{self.phase}, layer {self.layer}, {self.core_pairs:,} core pairs, "
+            f"{place}, {self.core_pairs:,} core pairs, "
             f"{self.simulator_steps:,} steps, {self.steps_per_second:,.0f} steps/s"
         )
         return line if self.last_round is None else f"{line}, return {self.last_round['return_mean']:.4g}"

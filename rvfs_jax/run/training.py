@@ -139,8 +139,8 @@ def learner(env: Environment, algorithm: RVFS, *, max_steps: int, memory: int = 
     """
     if not (isinstance(algorithm, RVFS) and algorithm.schedule == "stream"):
         raise ValueError(
-            f'learner takes RVFS(schedule="stream"), not {algorithm!r:.80}. '
-            "The other schedules make choices on the host: run them with train."
+            'learner takes only RVFS(schedule="stream"). '
+            "The other schedules and algorithms make choices on the host: run them with train."
         )
     if getattr(env, "host", False):
         raise ValueError("This simulator runs on the host, so no pure function can step it. Use train.")

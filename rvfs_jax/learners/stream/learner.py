@@ -63,7 +63,20 @@ class Info(NamedTuple):
     return_sum: Array  # [] float32: their returns, which exploration lowers
     core_size: Array  # [] int32
     fault: Array  # [] int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
-    fault_layer: Array  # [] int32
+    fault_layer: Array  # [] int32: 0 if there is no fault
+
+
+def _check(state: State) -> None:
+    if not isinstance(state, State):
+        raise ValueError(
+            f"state must come from init or step, but is of type {type(state).__name__}. "
+            "step takes (key, state) and gives (state, info)."
+        )
+    if state.iteration.ndim:
+        raise ValueError(
+            f"state holds a batch of runs, of shape {state.iteration.shape}. "
+            "Use jax.vmap, or pick one with jax.tree.map(lambda x: x[0], state)."
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -118,6 +131,7 @@ class Learner:
     @jax.jit
     def step(self, key: Array, state: State) -> tuple[State, Info]:
         """One iteration, at a cost of `info.simulator_steps`."""
+        _check(state)
         sim, config, network = self.sim, self.config, self._network
         resetting, walking, admitting, fitting = jax.random.split(key, 4)
         span = jnp.maximum(state.period[1] - state.period[0], 1).astype(jnp.float32)
@@ -152,7 +166,7 @@ class Learner:
             (whole * steps.earned).sum(),
             core.size,
             jnp.maximum(steps.fault.max(), bad_start),
-            jnp.where(bad_start, Fault.AT_START, steps.places.layer.ravel()[worst]),
+            jnp.where(bad_start, Fault.AT_START, steps.places.layer.ravel()[worst] * steps.fault.any()),
         )
         params |= trials.choice()
         changes = (steps.reward != jnp.roll(steps.reward, 1, 0)) & ~(
@@ -215,6 +229,7 @@ class Learner:
 
     def policy(self, state: State) -> Policy:
         """The executable policy, as `train` returns it."""
+        _check(state)
         spec = observation_spec(jax.random.key(0), self.sim)
         return Policy(Bundle(self._network), state.params, self.sim.horizon, self.sim.num_actions, spec)
 
