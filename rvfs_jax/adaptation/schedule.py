@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.adaptation import census
-from rvfs_jax.adaptation.stream import Stream, better
+from rvfs_jax.adaptation.stream import LEAST_STEPS, Stream, better
 from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status
 from rvfs_jax.algorithms.defaults import LOW_DIMENSION
 from rvfs_jax.algorithms.layered import Layered, RVFSState
@@ -26,6 +26,9 @@ _LEAST_FOR_A_START, _LEAST_FOR_A_RESCUE = 10_000, 100_000
 
 _SWEEP_SHARE = 1 / 4
 """What a sweep may take of a stated budget once it fails in a way that more draws do not mend."""
+
+_RESCUE_SHARE = 1 / 10
+"""With no budget, the stream gets this share of a long sweep's steps in which to take the lead."""
 
 _ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
 
@@ -74,6 +77,7 @@ class Chooser:
             "counted": False,  # the census has been taken
             "second_chance": False,  # the sweep gets another turn if the stream learns nothing
             "deadline": None,  # the steps at which that turn ends
+            "ended": None,  # the sweep's status and message, once it has given up
             "notes": [],
         }
         try:
@@ -90,6 +94,8 @@ class Chooser:
 
     def _sweep_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
         info = self.sweep.step(state["sweep"], ledger, sim)[1]
+        if info.status is not None:
+            state["ended"] = [str(info.status), info.message]
         if state["stream"] is not None:
             over = info.status is not None or ledger.steps > state["deadline"]
             reason = "the sweep did no better" if over and not _sweep_leads(state) else None
@@ -105,6 +111,9 @@ class Chooser:
         assert sweep.pilot is not None and sweep.search is not None
         pilot, now = sweep.pilot, sweep.search.round
         if state["counted"] or ledger.remaining < _LEAST_FOR_A_START:
+            return None
+        # Neighbours cover a few real coordinates finely if one draw serves a pair, but take many steps.
+        if pilot.deterministic and not (pilot.whole or ledger.patient) and sweep.dimension <= LOW_DIMENSION:
             return None
         if pilot.exact:
             state["counted"] = now is not None and now.full
@@ -150,7 +159,12 @@ class Chooser:
         return True
 
     def _stream_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
-        info = self.stream.step(state["stream"], ledger, sim)[1]
+        stream = state["stream"]
+        if state["ended"] and not ledger.patient and stream["periods"] and stream["period"] is None:
+            enough = max(LEAST_STEPS, (1 + _RESCUE_SHARE) * stream["began"])
+            if ledger.steps >= enough and _sweep_leads(state):
+                return Info("stream", status=Status(state["ended"][0]), message=state["ended"][1])
+        info = self.stream.step(stream, ledger, sim)[1]
         halfway = info.round is not None and ledger.patient and 2 * ledger.steps >= ledger.max_steps
         if not (state["second_chance"] and (halfway or info.status is not None)):
             return info

@@ -26,7 +26,7 @@ from rvfs_jax.pytrees import by_name, from_names
 SCHEMA = 1
 VALUES = "Network"
 
-_FIRST_PERIOD, _LEAST_STEPS = 500_000, 3_000_000
+_FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000
 """Without a budget, periods double from the first. Once the least is spent, one with no rise is the last."""
 
 _SCORING_SHARE, _MOST_SCORES, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 8, 16, 4096
@@ -69,7 +69,7 @@ class Stream:
         return stream.Learner(sim, stream.Config(**state["config"]))
 
     def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
-        steps = ledger.remaining if ledger.patient else min(ledger.remaining, _LEAST_STEPS)
+        steps = ledger.remaining if ledger.patient else min(ledger.remaining, LEAST_STEPS)
         config = stream.configure(ledger.key, sim, steps, ledger.memory, self.core_size)
         return {
             "schema": SCHEMA,
@@ -104,7 +104,7 @@ class Stream:
     def _begin_period(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
         sim, spent, steps = learner.sim, ledger.steps - state["began"], ledger.remaining
         if not ledger.patient:
-            if not state["rose"] and spent >= _LEAST_STEPS:
+            if not state["rose"] and ledger.steps >= LEAST_STEPS:
                 message = (
                     "The return has stopped rising. The stream cannot tell whether a better policy exists: "
                     "to look further, set max_steps (--max-steps)."
