@@ -18,6 +18,7 @@ from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status
 from rvfs_jax.algorithms.defaults import LOW_DIMENSION
 from rvfs_jax.algorithms.layered import Layered, RVFSState
 from rvfs_jax.algorithms.scoring import Score, run_episodes
+from rvfs_jax.algorithms.sweep.judge import REMEDIES, stopped_rising
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.protocol import Simulator, State
 
@@ -31,6 +32,8 @@ _RESCUE_SHARE = 1 / 10
 """With no budget, the stream gets this share of a long sweep's steps in which to take the lead."""
 
 _ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
+
+_OUTGROWN = "the sweep's core sets are full at their largest, and another round brought no rise"
 
 
 @jax.tree_util.register_dataclass
@@ -102,6 +105,8 @@ class Chooser:
         else:
             reason = self._too_many(state, ledger, sim) or self._failing(state["sweep"], info, ledger)
         if reason and self._to_stream(state, ledger, sim, reason):
+            if reason == _OUTGROWN:
+                state["ended"] = [str(Status.CORE_FULL), stopped_rising(REMEDIES["full"])]
             return info._replace(status=None, message="")
         return info
 
@@ -116,6 +121,9 @@ class Chooser:
         if pilot.deterministic and not (pilot.whole or ledger.patient) and sweep.dimension <= LOW_DIMENSION:
             return None
         if pilot.exact:
+            # A small table is solved for about what the search would cost.
+            if not ledger.patient and ledger.steps < _LEAST_FOR_A_START:
+                return None
             state["counted"] = now is not None and now.full
             if now is not None and now.full and census.outnumber_a_table(ledger, sim, now.plan.shared):
                 return "a search found more distinct observations than the sweep can list"
@@ -139,6 +147,8 @@ class Chooser:
             return None  # A table holds every observation, so a network has nothing to add.
         if info.status is not None:
             return f"the sweep ended as {info.status}"
+        if not ledger.patient and best.issue == "full" and any(track.idle for track in sweep.search.tracks):
+            return _OUTGROWN
         overdue = ledger.patient and ledger.steps > _SWEEP_SHARE * ledger.max_steps
         if overdue and best.issue not in _ONLY_NEEDS_DRAWS and not sweep.search.flawless:
             return f"the sweep still failed its test `{best.issue}` after a quarter of the budget"

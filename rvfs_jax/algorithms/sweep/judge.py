@@ -26,6 +26,11 @@ REMEDIES = {
     "beaten": "The round that passed its tests did worse than an earlier one. Set a larger max_steps.",
 }
 
+
+def stopped_rising(remedy: str) -> str:
+    return f"The run did not converge, and its return has stopped rising. {remedy}"
+
+
 _CAUTION = 0.8
 
 

@@ -12,7 +12,7 @@ from rvfs_jax.algorithms.pilot import Pilot
 from rvfs_jax.algorithms.scoring import Score, run_episodes, shortfall
 from rvfs_jax.algorithms.sweep import backward, forward, verify
 from rvfs_jax.algorithms.sweep.bench import Bench
-from rvfs_jax.algorithms.sweep.judge import REMEDIES, Judge
+from rvfs_jax.algorithms.sweep.judge import REMEDIES, Judge, stopped_rising
 from rvfs_jax.algorithms.sweep.plan import (
     Footprint,
     Plan,
@@ -287,7 +287,7 @@ class Sweeper:
             remedy += (
                 " Draws were shared across layers: if time matters, set stationary=False (--no-stationary)."
             )
-        return status, f"The run did not converge, and its return has stopped rising. {remedy}"
+        return status, stopped_rising(remedy)
 
     def _out_of_steps(self, search: Search) -> tuple[Status, str]:
         if search.best is not None and not search.best.issue:

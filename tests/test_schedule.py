@@ -1,0 +1,57 @@
+"""The choice between the sweep and the stream, in a run with no budget."""
+
+import signal
+
+import jax
+import jax.numpy as jnp
+
+import rvfs_jax as rvfs
+
+KEY = jax.random.key(0)
+
+
+class Pyramid:
+    """Few observations, but more than the sweep's first table holds."""
+
+    horizon, num_actions, stationary = 30, 2, True
+
+    def init(self, key):
+        return jnp.zeros(2, jnp.int32)
+
+    def step(self, key, state, action):
+        return state + jnp.stack([1, action]), 1.0 * (state[1] == 29)
+
+    def observe(self, state):
+        return state
+
+
+class Chaos:
+    """One real coordinate, which no core set covers."""
+
+    horizon, num_actions = 4, 2
+
+    def init(self, key):
+        return jax.random.uniform(key)
+
+    def step(self, key, state, action):
+        return (1000 * state + 0.37 * action) % 1, jnp.sin(1e5 * state * (1 + action))
+
+    def observe(self, state):
+        return state
+
+
+def test_a_small_table_pays_nothing_for_the_choice():
+    chosen, swept = (rvfs.train(KEY, Pyramid(), rvfs.RVFS(schedule=name)) for name in (None, "sweep"))
+    assert (chosen.schedule, rvfs.evaluate(KEY, Pyramid(), chosen.policy).mean) == ("sweep", 1)
+    assert chosen.simulator_steps == swept.simulator_steps
+
+
+def test_a_sweep_that_has_outgrown_its_core_sets_gives_way_after_one_idle_round():
+    def interrupt(progress):
+        if progress.phase == "stream":
+            signal.raise_signal(signal.SIGINT)
+
+    result = rvfs.train(KEY, Chaos(), progress=interrupt)
+    assert any("full at their largest" in note for note in result.notes)
+    sizes = [record["core_size"] for record in result.rounds]
+    assert sizes.count(max(sizes)) == 2
