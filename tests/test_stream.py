@@ -131,7 +131,7 @@ def test_a_nan_names_its_place_and_leaves_the_best_policy(tmp_path):
     assert rvfs.evaluate(KEY, Offers(), caught.value.policy, 4000).mean > 0.95 * Offers.optimal_return
 
 
-def test_resets_reach_a_goal_that_chance_does_not():
+def test_seeking_width_reaches_a_goal_that_chance_does_not():
     env = rvfs_envs.make("walkers", others=2)
     learner = rvfs.learner(env, STREAM, max_steps=250_000)
     assert rvfs.evaluate(KEY, env, learner.policy(jax.jit(run)(learner, KEY)[0])).mean >= 0.95
