@@ -15,9 +15,10 @@ from rvfs_jax.protocol import Environment, SimulatorError
 from rvfs_jax.run.evaluation import evaluate
 from rvfs_jax.run.exporting import export
 from rvfs_jax.run.progress import Progress
+from rvfs_jax.run.pure import learner
 from rvfs_jax.run.result import Result
 from rvfs_jax.run.storage import load, save
-from rvfs_jax.run.training import learner, train, train_seeds
+from rvfs_jax.run.training import train, train_seeds
 
 __all__ = [
     "RVFS",

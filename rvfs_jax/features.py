@@ -68,6 +68,11 @@ def fingerprint(observation: Observation) -> Array:
     return scramble(scramble(bits) + salts).sum(1, dtype=jnp.uint32)
 
 
+def same(prints: Array, others: Array) -> Array:
+    """`[N, M]`: which of `[N, 2]` fingerprints equal which of `[M, 2]`."""
+    return (prints[:, None, 0] == others[:, 0]) & (prints[:, None, 1] == others[:, 1])
+
+
 def extent(features: Array, mask: Array) -> tuple[Array, Array]:
     """The midpoint `[d]` and range `[d]` of the rows of `[N, d]` that `mask` keeps.
 

@@ -90,7 +90,6 @@ class Cover(NamedTuple):
 
 
 def farthest(
-    key: Array,
     points: Array,
     mask: Array,
     capacity: int,
@@ -100,7 +99,7 @@ def farthest(
 ) -> Cover:
     """Pick centres among `[N, d]` until every squared gap is within `enough`, or `limit` are picked.
 
-    The first is random. At least `least` are picked, so long as distinct points are left.
+    The first is the outermost. At least `least` are picked, so long as distinct points are left.
     """
     low = points.shape[1] <= _LOW_DIMENSION
     columns = points.T
@@ -118,6 +117,6 @@ def farthest(
         owner, gaps = jnp.where(gaps < cover.gaps, cover.size, cover.owner), jnp.minimum(gaps, cover.gaps)
         return Cover(cover.centres.at[cover.size].set(pick), cover.size + 1, owner, gaps), *_largest(gaps, 1)
 
-    unreached = jnp.where(mask, jax.random.uniform(key, mask.shape, jnp.float32, 1e29, 1e30), 0)
+    unreached = jnp.where(mask, 1e25 * (1 + (points**2).sum(1)), 0)
     start = Cover(jnp.zeros(capacity, jnp.int32), jnp.int32(0), jnp.zeros(len(points), jnp.int32), unreached)
     return jax.lax.while_loop(wanted, add, (start, *_largest(unreached, 1)))[0]

@@ -77,6 +77,17 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def put(tree: T, index: Any, rows: PyTree) -> T:
+    """`tree` with the entry at `index` of every leaf replaced."""
+    return jax.tree.map(
+        lambda leaf, row: jax.lax.dynamic_update_index_in_dim(
+            leaf, jax.numpy.asarray(row, leaf.dtype), index, 0
+        ),
+        tree,
+        rows,
+    )
+
+
 def select(mask: Any, new: T, old: T) -> T:
     """The rows of `new` that `mask [B]` marks, and the others from `old`."""
     return jax.tree.map(lambda a, b: jax.numpy.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)

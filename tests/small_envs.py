@@ -123,6 +123,30 @@ class Tree:
         return state
 
 
+@dataclasses.dataclass(frozen=True)
+class Drift:
+    """A point that actions push about a line, and `noise` too. It is paid at the end for nearing 0.3."""
+
+    noise: float = 0.0
+    horizon: int = 3
+    num_actions: int = 3
+
+    def init(self, key):
+        return jax.random.uniform(key, (), jnp.float32, -1, 1), jnp.int32(0)
+
+    def step(self, key, state, action):
+        x = state[0] + 0.2 * (action - 1) + self.noise * jax.random.normal(key, (), jnp.float32)
+        return (x, state[1] + 1), -jnp.abs(x - 0.3) * (state[1] == self.horizon - 1)
+
+    def observe(self, state):
+        return state[0]
+
+    def optimal_values(self, x):
+        """At the first layer, with no noise."""
+        moves = 0.2 * np.arange(-self.horizon, self.horizon + 1)
+        return -np.abs(x[:, None] + moves - 0.3).min(1)
+
+
 def policy_table(policy, model):
     """`[H, S]`: what a policy does in a tabular MDP that is seen as its state's number."""
     act = jax.vmap(jax.vmap(policy, (0, None, 0)), (None, 0, None))

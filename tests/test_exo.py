@@ -1,6 +1,7 @@
 """RVFS-exo.bc and its rounding."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -19,7 +20,6 @@ from exbmdp_support import (
     problem,
     share_of_range,
 )
-from rvfs_jax.algorithms.exo_backups import cross_values, unexplained
 
 KEY = jax.random.key(0, impl=paper_table.KEY_KIND)
 EXO = rvfs.RVFSExo(DECODERS, STATES)
@@ -117,11 +117,28 @@ def test_bad_settings_are_refused(bad):
         rvfs.RVFSExo(**{"decoders": DECODERS, "num_latents": 3, **bad})
 
 
-def test_noise_is_neither_value_nor_misfit():
-    rng = np.random.default_rng(0)
-    halves, known = rng.normal(size=(4000, 5, 2)), np.ones((4000, 5), bool)
-    assert abs(cross_values(halves, known, 0, 0).mean()) < 4 / np.sqrt(4000)
-    latent = rng.integers(2, size=(4000, 1))
-    halves += 2 * latent[..., None]
-    assert unexplained(latent, halves, known) == 0
-    assert unexplained(0 * latent, halves, known) == pytest.approx(1, abs=0.1)
+class NearTie:
+    """Two actions whose means differ by 0.002, one way or the other with an exogenous bit, and a bad one.
+
+    Their noise is their own, so no shared key cancels it. Only the second decoder sees the bit.
+    """
+
+    horizon, num_actions = 1, 3
+
+    def init(self, key):
+        return jax.random.bernoulli(key).astype(jnp.int32)
+
+    def step(self, key, bit, action):
+        noise = 0.05 * jax.random.normal(key, (3,))[action]
+        return bit, (action < 2) * (1 + 0.002 * (action == bit)) + noise
+
+    def observe(self, bit):
+        return bit
+
+
+def test_a_trained_policy_ignores_the_exogenous_bit():
+    env, algorithm = NearTie(), rvfs.RVFSExo([lambda bit: 0, lambda bit: bit], 2, epsilon=0.1, runs=1)
+    policies = [rvfs.train(jax.random.fold_in(KEY, seed), env, algorithm).policy for seed in range(40)]
+    actions = np.array([[policy(np.int32(bit), 0) for bit in (0, 1)] for policy in policies])
+    # An edge falls within the tie's errors for about one zeta in five. With 8 draws, half of all react.
+    assert (actions < 2).all() and (actions == 0).all(1).mean() >= 0.75

@@ -6,10 +6,11 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.kernels import batches
+from rvfs_jax.kernels.contest import Backups, contest
+from rvfs_jax.kernels.keys import fork, forks
+from rvfs_jax.kernels.pairs import StepCount, draw_pairs
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.pytrees import Bundle
-from small_envs import Counted, Fork, KeepsPaying, Wrapper
+from small_envs import Counted, Drift, Fork, KeepsPaying, Wrapper
 
 KEY = jax.random.key(0)
 
@@ -143,14 +144,56 @@ def test_a_clone_of_the_optimal_table_is_optimal():
     assert abs(score.mean - env.optimal_return) < 4 * score.stderr
 
 
-def test_sample_sums_the_draws_that_were_asked_for_and_no_padding():
-    sim, family = Simulator.of(KeepsPaying()), rvfs.values.Nearest()
-    params = family.fit(KEY, rvfs.values.Regression.of(jnp.zeros((1, 1, 2)), jnp.zeros((1, 1))))
-    pairs, states = jnp.array([3, 0, 0, 0]), jnp.zeros(2, int)
-    sums, _ = batches.sample(KEY, sim, Bundle(family), params, 0, states, pairs, 2, 6, 11, jnp.zeros(2), 16)
-    sizes = np.bincount(np.arange(6, 17) % batches.GROUPS)
-    np.testing.assert_array_equal(sums, [sizes, 0 * sizes, 0 * sizes, sizes])
-    np.testing.assert_array_equal(batches.group_sizes(6, 11), sizes)
+@pytest.mark.parametrize(("limit", "sums", "steps"), [(100, [11, 0, 0, 11], 32), (31, [8, 0, 0, 8], 16)])
+def test_draw_pairs_makes_the_draws_asked_for_and_counts_its_padding(limit, sums, steps):
+    def gather(total, pairs, numbers, rewards):
+        return total.at[pairs].add(rewards * (numbers < 11))
+
+    where = Simulator.of(KeepsPaying()), StepCount.up_to(limit), 0, jnp.zeros(2, int), jnp.eye(2, dtype=bool)
+    found, count = draw_pairs(KEY, *where, 11, lambda moved: moved.reward, gather, jnp.zeros(4), chunk=16)
+    assert (found.tolist(), count.steps, count.starved) == (sums, steps, limit < 32)
+
+
+@pytest.mark.parametrize("kind", ["threefry2x32", "philox4x32", "rbg"])
+def test_forked_keys_are_distinct_and_draw_independently(kind):
+    keys = jax.vmap(lambda key: forks(key, 300))(forks(fork(jax.random.key(0, impl=kind), 0), 300))
+    assert len(np.unique(jax.random.key_data(keys).reshape(90_000, -1), axis=0)) == 90_000
+    x = np.asarray(jax.vmap(jax.vmap(jax.random.normal))(keys))
+    moments = x, (x**2 - 1) / 2**0.5, x[1:] * x[:-1], x[:, 1:] * x[:, :-1], np.triu(x * x.T, 1) * 2**0.5
+    assert np.abs([moment.mean() for moment in moments]).max() < 4 / 300
+
+
+class Arms:
+    """States whose three actions pay these means with noise that no shared key cancels."""
+
+    horizon, num_actions, MEANS = 1, 3, ((0.0, 5.0, 1.0), (1.0, 1.05, -4.0), (0.0, 0.0, 0.0))
+
+    def init(self, key):
+        return jnp.int32(0)
+
+    def step(self, key, state, action):
+        return state, jnp.array(self.MEANS)[state, action] + jax.random.normal(key, (3,))[action]
+
+    def observe(self, state):
+        return state
+
+
+def _contest(states, **settings):
+    none = Backups.of(jnp.zeros((len(states), 3, 0)), jnp.ones((len(states), 3), bool))
+    where = Simulator.of(Arms()), StepCount.up_to(10**8), 0, states, none
+    return contest(KEY, *where, lambda moved, _: moved.reward, None, least=16, chunk=256, **settings)[0]
+
+
+def test_a_contest_spends_its_draws_on_the_close_call():
+    found = _contest(jnp.arange(2), most=1 << 16, tolerance=1e-4)
+    draws = found.backups.draws
+    assert (draws[0] == 16).all() and draws[1, 2] == 16 and draws[1, 0] == draws[1, 1] >= 2048
+    assert found.actions.tolist() == [1, 1]
+
+
+def test_a_winner_valued_on_fresh_draws_is_not_too_large():
+    values = _contest(jnp.full(2000, 2), most=16, tolerance=0.0, valuing=16).values
+    assert abs(values.mean()) < 4 / np.sqrt(16 * 2000)  # The largest of the three means would be 0.21.
 
 
 def _lowered(function, *args, platform):
@@ -167,34 +210,10 @@ def test_every_public_kernel_lowers_for_an_accelerator(platform):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", ["Linear", "Nearest", "Neural"])
 def test_the_sweep_lowers_for_an_accelerator_with_widths_in_full_precision(name, platform):
-    family = getattr(rvfs.values, name)()
-    sim, values = Simulator.of(rvfs_envs.make("lock", horizon=20)), Bundle(family)
-    shape = batches.Shape(rows=40, draws=8, chunk=10, states=True, prints=True)
-
-    def learn(key, features, live):
-        candidates = rvfs.values.base.Candidates(features.reshape(40, 8, -1), live.reshape(40, 8))
-        data = rvfs.values.Regression.of(candidates.features[:2], jnp.ones((2, 8)))
-        params = family.fit(key, data._replace(frame=family.select(key, candidates, 4, 4, None).frame))
-        return (
-            params,
-            batches.widths(values, params, features, live, 40, 1.0, shape),
-            batches.predict(values, params, features, 9, 8),
-        )
-
-    def sweep(key):
-        states, _ = batches.starts(key, sim, 4)
-        draws = batches.expand(key, sim, values, 0, states, jnp.arange(40), 40, False, shape)
-        params, *rest = learn(key, draws.features, draws.live)
-        sums = batches.sample(key, sim, values, params, 0, states, jnp.arange(40), 40, 0, 2, jnp.zeros(4), 16)
-        return (
-            rest,
-            sums,
-            batches.advance(key, sim, states, jnp.zeros(4, int)),
-            batches.begin(key, sim, values, shape),
-        )
-
-    assert "func.func public @main" in _lowered(sweep, KEY, platform=platform)
+    algorithm = rvfs.RVFS(getattr(rvfs.values, name)(), schedule="sweep")
+    learner = rvfs.learner(Drift(), algorithm, max_steps=10**7)
+    text = _lowered(lambda key: learner.step(key, learner.init(key))[1].return_mean, KEY, platform=platform)
+    assert "func.func public @main" in text and "callback" not in text
     if name != "Neural":  # A network's own layers may round; a width's algebra may not.
-        text = _lowered(learn, KEY, jnp.zeros((320, 32)), jnp.ones(320, bool), platform=platform)
         products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
         assert products and all("HIGHEST" in line for line in products)

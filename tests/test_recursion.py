@@ -1,10 +1,14 @@
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.algorithms.recursion import Recurser
-from small_envs import Counted, Tree
+from rvfs_jax.adaptation.recursion import Recurser
+from small_envs import Counted, Tree, Wrapper
+from suite import SUITE
 
 KEY = jax.random.key(0)
 
@@ -38,7 +42,8 @@ def test_the_stack_opens_the_lock_with_the_calls_of_the_plain_recursion(monkeypa
     step = Recurser.step
 
     def plain(self, state):
-        search(self, state, state.stack.pop())
+        self._begin(state, state["pilot"])
+        search(self, state, state["stack"].pop())
         return step(self, state)
 
     monkeypatch.setattr(Recurser, "step", plain)
@@ -57,3 +62,40 @@ def test_the_recursion_counts_its_steps_and_says_why_it_stopped():
     result = rvfs.train(KEY, env, rvfs.RVFS(schedule="recursive", core_size=10), max_steps=1000)
     assert result.status == "step_budget" and result.simulator_steps <= 1000
     assert rvfs.evaluate(KEY, env, result.policy, 2).mean >= 0.5
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """`Tree`, with a constant added to every reward."""
+
+    shift: jax.Array
+    horizon, num_actions = 3, 2
+    init, observe = Tree.init, Tree.observe
+
+    def step(self, key, state, action):
+        node, reward = Tree(3).step(key, state, action)
+        return node, reward + self.shift
+
+
+def test_a_constant_in_the_rewards_changes_nothing():
+    algorithm = rvfs.RVFS(rvfs.values.Linear(), schedule="recursive")
+    plain, shifted = (rvfs.train(KEY, Shifted(jnp.float32(c)), algorithm) for c in (0, 100))
+    assert plain.status == shifted.status == "poor_fit"  # No line holds the tree's values.
+    assert plain.rounds[0]["core_pairs"] == shifted.rounds[0]["core_pairs"]
+    assert plain.rounds[0]["return_mean"] == shifted.rounds[0]["return_mean"] - 300
+
+
+def test_randomness_that_shows_late_is_noticed():
+    class Late(Wrapper):
+        """The last six layers of the late gamble, whose fork random play seldom reaches."""
+
+        horizon = 6
+
+        def init(self, key):
+            return jnp.int32(0), jnp.int32(14)
+
+    env = Late(SUITE["late-gamble"]())
+    result = rvfs.train(KEY, env, rvfs.RVFS(schedule="recursive"))
+    score = rvfs.evaluate(jax.random.key(1), env, result.policy, 4000)
+    assert "two different draws" in result.notes[-1] and abs(score.mean - 1.6) < 4 * score.stderr

@@ -10,6 +10,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
+from exbmdp_support import compilations
 from small_envs import Counted, Fork, Tree, Wrapper, policy_table
 
 KEY, FRESH = jax.random.key(0), jax.random.key(1)
@@ -37,16 +38,20 @@ def test_the_lock_opens_and_every_step_is_counted(lock):
 def test_a_second_run_compiles_nothing_and_progress_changes_nothing(lock):
     env, result, *_ = lock
     seen = []
-    again = rvfs.train(KEY, env, progress=seen.append)
-    assert again.compile_seconds == 0 and again.simulator_steps == result.simulator_steps
+    with compilations() as compiled:
+        again = rvfs.train(KEY, env, progress=seen.append)
+        rvfs.train(FRESH, env)
+    assert not compiled and again.simulator_steps == result.simulator_steps
     chex.assert_trees_all_equal(again.policy, result.policy)
     assert {"pilot", "forward", "backward", "verify"} <= {update.phase for update in seen}
 
 
-def test_the_horizon_adds_no_trace(lock):
-    env = Counted(rvfs_envs.make("lock", horizon=200))
-    result = rvfs.train(KEY, env)
+def test_the_horizon_adds_no_trace_and_no_return_to_the_host(lock):
+    env, short, long = Counted(rvfs_envs.make("lock", horizon=200)), [], []
+    rvfs.train(KEY, lock[0], progress=short.append)
+    result = rvfs.train(KEY, env, progress=long.append)
     assert env.traces == lock[3] and env.transitions == result.simulator_steps
+    assert len(short) == len(long) == 5
     assert score(env, result.policy) >= 0.95
 
 
@@ -66,11 +71,18 @@ def test_rewards_of_any_scale(scale):
     assert score(env, rvfs.train(KEY, env).policy) >= 0.95 * scale
 
 
-def test_distractors_send_the_default_to_the_linear_class():
+def test_distractors_send_the_default_to_the_directions_that_actions_move(tmp_path):
     env = Counted(rvfs_envs.make("lock", horizon=8, distractors=30))
     result = rvfs.train(KEY, env)
-    assert (result.values, result.status, result.simulator_steps) == ("Linear", "converged", env.transitions)
-    assert score(env, result.policy) >= 0.95
+    assert (result.values, result.status, result.simulator_steps) == (
+        "Projected",
+        "converged",
+        env.transitions,
+    )
+    rvfs.save(tmp_path / "policy", result.policy)
+    loaded = rvfs.load(tmp_path / "policy")
+    chex.assert_trees_all_equal(loaded, result.policy)
+    assert score(env, loaded) >= 0.95
 
 
 def test_a_sure_thing_beats_a_worse_gamble():

@@ -52,6 +52,6 @@ def test_a_sweep_that_has_outgrown_its_core_sets_gives_way_after_one_idle_round(
             signal.raise_signal(signal.SIGINT)
 
     result = rvfs.train(KEY, Chaos(), progress=interrupt)
-    assert any("full at their largest" in note for note in result.notes)
+    assert any("ended as core_full" in note for note in result.notes)
     sizes = [record["core_size"] for record in result.rounds]
     assert sizes.count(max(sizes)) == 2

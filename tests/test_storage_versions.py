@@ -1,17 +1,21 @@
-"""The files that earlier releases wrote must still open. `tests/data/regenerate.py` writes them."""
+"""The files that earlier releases wrote must still open. The scripts in `tests/data` wrote them."""
 
 import json
 import shutil
+import signal
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from data import regenerate
+from data import regenerate, released
 from rvfs_jax.adaptation import stream
-from rvfs_jax.run import folder, storage
+from rvfs_jax.run import checkpoints, folder, storage
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*was started under other")
 
 
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
@@ -33,21 +37,22 @@ def test_a_stored_network_of_the_stream_still_acts_the_same(version):
     assert regenerate.mixed_actions(rvfs.load(path)) == json.loads((path / "actions.json").read_text())
 
 
-def resumed(name, train, tmp_path):
+def copied(name, tmp_path):
     if jax.config.read("jax_enable_x64"):
         pytest.skip("the samples are 32-bit runs")
     path = shutil.copytree(regenerate.HERE / name, tmp_path / "run")
-    (stored,) = folder.read_runs(path)
-    # The format is on trial here, so changes to how the environment is written must not count.
-    record = {**stored.record, "versions": {**stored.record["versions"], "jax": "another"}}
-    (path / folder.RECORD).write_text(json.dumps(record))
-    reports = []
+    return path, folder.read_runs(path)[0]
+
+
+def resumed(name, train, tmp_path):
+    (path, stored), reports = copied(name, tmp_path), []
     result = train(path, reports.append)
     assert reports[0].simulator_steps >= stored.result["simulator_steps"] and reports[0].phase != "pilot"
+    assert list(result.rounds[: len(stored.rounds)]) == stored.rounds
+    assert folder.read_runs(path)[0].record["version"] == folder.VERSION
     return result
 
 
-@pytest.mark.filterwarnings("ignore:.*was started under other")
 @pytest.mark.parametrize("version", range(1, folder.VERSION + 1))
 def test_a_stored_run_still_resumes(tmp_path, version):
     result = resumed(f"run-v{version}", regenerate.train_sample, tmp_path)
@@ -55,9 +60,52 @@ def test_a_stored_run_still_resumes(tmp_path, version):
     assert result.score.mean == pytest.approx(rvfs_envs.make("deep-sea", 3).optimal_return, abs=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*was started under other")
 @pytest.mark.parametrize("schema", range(1, stream.SCHEMA + 1))
 def test_a_stored_run_of_the_stream_still_resumes(tmp_path, schema):
     result = resumed(f"stream-run-v{schema}", regenerate.stream_sample, tmp_path)
     assert (result.schedule, result.status) == ("stream", "step_budget")
     assert result.score.mean > 3.844 - 2 * result.score.stderr  # the option's value without early exercise
+
+
+@pytest.mark.parametrize("name", ["converged", "exo", "out-of-steps"])
+def test_a_finished_run_of_the_release_gives_back_its_policy(tmp_path, name):
+    path, stored = copied(f"runs-v1/{name}", tmp_path)
+    result, saved = released.train(name, path), rvfs.load(path, like=released.RUNS[name][0]()[1])
+    assert (result.status, result.simulator_steps) == (
+        stored.result["status"],
+        stored.result["simulator_steps"],
+    )
+    chex.assert_trees_all_equal(result.policy.params, saved.params)
+    assert result.planner_score.mean == pytest.approx(stored.result["planner_return_mean"], abs=1e-5)
+    assert folder.read_runs(path)[0] == stored
+
+
+@pytest.mark.parametrize("name", ["recursion", "exo-midway", "simgolf"])
+def test_an_interrupted_run_of_the_release_goes_on_to_the_optimum(tmp_path, name):
+    result = resumed(
+        f"runs-v1/{name}", lambda path, seen: released.train(name, path, progress=seen), tmp_path
+    )
+    env = released.RUNS[name][0]()[0]
+    assert result.status == "converged"
+    assert rvfs.evaluate(jax.random.key(1), env, result.best_policy).mean == pytest.approx(env.optimal_return)
+
+
+def test_a_run_of_the_release_keeps_its_best_policy_and_begins_its_round_again(tmp_path):
+    path, stored = copied("runs-v1/second-round", tmp_path)
+    before = rvfs.load(path)
+    result = released.train("second-round", path, progress=lambda _: signal.raise_signal(signal.SIGINT))
+    chex.assert_trees_all_equal(result.policy.params, before.params)
+    result = released.train("second-round", path)
+    assert result.rounds[0] == stored.rounds[0]
+    assert result.rounds[1]["num_samples"] == 2 * stored.rounds[0]["num_samples"]
+
+
+def test_a_run_of_the_release_that_met_its_budget_takes_a_larger_one(tmp_path):
+    train = lambda path, seen: released.train("out-of-steps", path, 100_000, seen)  # noqa: E731
+    assert resumed("runs-v1/out-of-steps", train, tmp_path).status == "core_full"
+
+
+@pytest.mark.parametrize("name", ["run-v2", "stream-run-v1"])
+def test_a_checkpoint_names_no_class(name):
+    for path in checkpoints.stored(regenerate.HERE / name / folder.CHECKPOINTS):
+        assert b'["object",' not in checkpoints.read(path).tobytes()

@@ -6,8 +6,6 @@ import pytest
 import scipy.optimize
 
 from rvfs_jax import features, neighbours, policies, values
-from rvfs_jax.algorithms.sweep.race import Tally, race
-from rvfs_jax.kernels.batches import GROUPS, group_sizes
 from rvfs_jax.values.base import PASS, Candidates, Regression
 
 KEY = jax.random.key(0)
@@ -144,16 +142,10 @@ def test_a_policy_class_learns_a_rule_and_shuns_an_action_that_it_never_saw(fami
     )
 
 
-def test_a_race_spends_its_draws_on_the_close_contest():
-    rng, means = np.random.default_rng(0), np.array([[0.0, 5.0, 1.0], [1.0, 1.05, -4.0]])
-
-    def sampler(wanted, first, draws, baseline):
-        sizes = group_sizes(first, draws)
-        return wanted[..., None] * (
-            means[..., None] * sizes + np.sqrt(sizes) * rng.normal(size=(2, 3, GROUPS))
-        )
-
-    tally = race(Tally.empty(np.ones((2, 3), bool)), sampler, least=16, most=1 << 16, tolerance=1e-4)
-    draws = tally.counts.sum(2)
-    assert (draws[0] == 16).all() and draws[1, 2] == 16 and draws[1, 0] == draws[1, 1] >= 2048
-    np.testing.assert_array_equal(tally.means().argmax(1), [1, 1])
+def test_blended_linear_rules_average_their_scores():
+    rng, family, known = np.random.default_rng(0), policies.Linear(), np.ones((50, 3), bool)
+    batches = [np.float32(rng.normal(shift, 1 + shift, (50, 7))) for shift in (0, 3)]
+    old, new = (family.fit(KEY, policies.Examples(x[:, :4], x[:, 4:], known)) for x in batches)
+    x = batches[0][0, :4]
+    expected = 0.75 * family.scores(old, x) + 0.25 * family.scores(new, x)
+    np.testing.assert_allclose(family.scores(family.blend(old, new, 0.25), x), expected, atol=1e-5)

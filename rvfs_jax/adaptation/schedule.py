@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvfs_jax.adaptation import census
+from rvfs_jax.adaptation import census, verdict
+from rvfs_jax.adaptation.pilot import LOW_DIMENSION
 from rvfs_jax.adaptation.stream import LEAST_STEPS, Stream, better
+from rvfs_jax.adaptation.sweep import Search, Sweep, dimension
 from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status
-from rvfs_jax.algorithms.defaults import LOW_DIMENSION
-from rvfs_jax.algorithms.layered import Layered, RVFSState
 from rvfs_jax.algorithms.scoring import Score, run_episodes
-from rvfs_jax.algorithms.sweep.judge import REMEDIES, stopped_rising
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.protocol import Simulator, State
 
@@ -33,7 +32,8 @@ _RESCUE_SHARE = 1 / 10
 
 _ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
 
-_OUTGROWN = "the sweep's core sets are full at their largest, and another round brought no rise"
+_CHEAP_TABLE = 10_000
+"""With no budget, the census waits until the sweep has spent this: it would cost a small table as much."""
 
 
 @jax.tree_util.register_dataclass
@@ -48,8 +48,8 @@ class _RandomPlay:
 
 
 def _sweep_score(state: dict[str, Any]) -> Score | None:
-    search = state["sweep"] and state["sweep"].search
-    return search.best.score if search and search.best else None
+    best = state["sweep"] and state["sweep"]["best"]
+    return Score(*best["score"]) if best else None
 
 
 def _stream_score(state: dict[str, Any]) -> Score | None:
@@ -69,7 +69,7 @@ def _sweep_leads(state: dict[str, Any]) -> bool:
 class Chooser:
     """An algorithm for the host loop that gives each schedule its turn, and returns the better policy."""
 
-    sweep: Layered
+    sweep: Sweep
     stream: Stream
 
     def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
@@ -105,53 +105,52 @@ class Chooser:
         else:
             reason = self._too_many(state, ledger, sim) or self._failing(state["sweep"], info, ledger)
         if reason and self._to_stream(state, ledger, sim, reason):
-            if reason == _OUTGROWN:
-                state["ended"] = [str(Status.CORE_FULL), stopped_rising(REMEDIES["full"])]
             return info._replace(status=None, message="")
         return info
 
     def _too_many(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> str | None:
         """Take the census, once: when observations prove noisy, or when a table of them overflows."""
-        sweep: RVFSState = state["sweep"]
-        assert sweep.pilot is not None and sweep.search is not None
-        pilot, now = sweep.pilot, sweep.search.round
+        pilot, now = state["sweep"]["pilot"], state["sweep"]["round"]
+        low = dimension(ledger, sim) <= LOW_DIMENSION
         if state["counted"] or ledger.remaining < _LEAST_FOR_A_START:
             return None
         # Neighbours cover a few real coordinates finely if one draw serves a pair, but take many steps.
-        if pilot.deterministic and not (pilot.whole or ledger.patient) and sweep.dimension <= LOW_DIMENSION:
+        if pilot["deterministic"] and not (pilot["whole"] or ledger.patient) and low:
             return None
-        if pilot.exact:
-            # A small table is solved for about what the search would cost.
-            if not ledger.patient and ledger.steps < _LEAST_FOR_A_START:
+        if pilot["exact"]:
+            if not ledger.patient and ledger.steps < _CHEAP_TABLE:
                 return None
-            state["counted"] = now is not None and now.full
-            if now is not None and now.full and census.outnumber_a_table(ledger, sim, now.plan.shared):
+            state["counted"] = now is not None and now["overflowed"]
+            if state["counted"] and census.outnumber_a_table(ledger, sim, state["sweep"]["plan"]["shared"]):
                 return "a search found more distinct observations than the sweep can list"
             return None
         state["counted"] = True
         if not census.differences_last(ledger, sim):
             return None
         # Whitening finds a few states that actions decide, however much drifts about them in real numbers.
-        whitens = not pilot.whole and sweep.dimension > LOW_DIMENSION and pilot.moves
+        whitens = not (pilot["whole"] or low) and pilot["moves"]
         if whitens and not census.differences_last(ledger, sim, actions_alone=True):
             return None
         state["second_chance"] = True
         return "no state is met twice, and what sets states apart lasts from step to step"
 
-    def _failing(self, sweep: RVFSState, info: Info, ledger: Ledger) -> str | None:
-        assert sweep.pilot is not None and sweep.search is not None
-        best = sweep.search.best
-        if best is None or info.status == Status.CONVERGED or ledger.remaining < _LEAST_FOR_A_RESCUE:
+    def _failing(self, sweep: Search, info: Info, ledger: Ledger) -> str | None:
+        pilot, best = sweep["pilot"], sweep["best"]
+        if (
+            pilot is None
+            or best is None
+            or info.status == Status.CONVERGED
+            or ledger.remaining < _LEAST_FOR_A_RESCUE
+        ):
             return None
-        if sweep.pilot.exact and best.issue not in ("full", "wide"):
+        if pilot["exact"] and best["issue"] not in ("full", "wide"):
             return None  # A table holds every observation, so a network has nothing to add.
         if info.status is not None:
             return f"the sweep ended as {info.status}"
-        if not ledger.patient and best.issue == "full" and any(track.idle for track in sweep.search.tracks):
-            return _OUTGROWN
         overdue = ledger.patient and ledger.steps > _SWEEP_SHARE * ledger.max_steps
-        if overdue and best.issue not in _ONLY_NEEDS_DRAWS and not sweep.search.flawless:
-            return f"the sweep still failed its test `{best.issue}` after a quarter of the budget"
+        flawless = verdict.is_flawless(pilot, self.stream.epsilon, Score(*best["score"]))
+        if overdue and best["issue"] not in _ONLY_NEEDS_DRAWS and not flawless:
+            return f"the sweep still failed its test `{best['issue']}` after a quarter of the budget"
         return None
 
     def _to_stream(self, state: dict[str, Any], ledger: Ledger, sim: Simulator, reason: str) -> bool:
@@ -165,7 +164,7 @@ class Chooser:
         if _sweep_score(state) is None:
             state["sweep"] = None
         else:
-            state["sweep"].search.round = None
+            state["sweep"]["round"] = None
         return True
 
     def _stream_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:

@@ -6,10 +6,13 @@ import dataclasses
 import numbers
 from typing import Any, Literal
 
+from rvfs_jax.adaptation import migration
+from rvfs_jax.adaptation.plans import Settings
+from rvfs_jax.adaptation.recursion import Recursive
 from rvfs_jax.adaptation.schedule import Chooser
 from rvfs_jax.adaptation.stream import Stream
+from rvfs_jax.adaptation.sweep import Sweep
 from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, Outcome
-from rvfs_jax.algorithms.layered import Layered, RVFSState
 from rvfs_jax.checks import check_count
 from rvfs_jax.policies.base import PolicyClass
 from rvfs_jax.protocol import Simulator
@@ -83,21 +86,38 @@ class RVFS:
         """The classes and sizes that the caller has set."""
         return [name for name in ("values", "policies", *_SIZES) if getattr(self, name) is not None]
 
-    def _runner(self, state: Any = None) -> Algorithm:
+    def _settings(self, sim: Simulator) -> Settings:
+        stationary = (
+            getattr(sim.env.value, "stationary", False) if self.stationary is None else self.stationary
+        )
+        sizes = {name: getattr(self, name) and int(getattr(self, name)) for name in _SIZES}
+        return Settings(float(self.epsilon), stationary=bool(stationary), **sizes)
+
+    def _runner(self, sim: Simulator, state: Any = None) -> Algorithm:
         stream = Stream(float(self.epsilon), self.core_size)
-        if self.schedule == "stream":
-            return stream
-        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Layered)}
-        layered = Layered(**{**settings, "schedule": self.schedule or "sweep"})
+        sweep = Sweep(self.values, self.policies, self._settings(sim))
+        if self.schedule in ("stream", "recursive"):
+            return stream if self.schedule == "stream" else Recursive(sweep)
         # A run that began as a plain sweep, as all of format 1's defaults did, resumes as one.
-        fixed = self.schedule or self._named() or isinstance(state, RVFSState)
-        return layered if fixed else Chooser(layered, stream)
+        if self.schedule or self._named() or (state is not None and "turn" not in state):
+            return sweep
+        return Chooser(dataclasses.replace(sweep, gives_way=True), stream)
+
+    def _upgraded(self, state: Any, ledger: Ledger, sim: Simulator) -> Any:
+        """Today's form of a state from a checkpoint of format 1."""
+        sweep = Sweep(self.values, self.policies, self._settings(sim))
+        if isinstance(state, dict):
+            old = state.get("sweep")
+            return {**state, "sweep": migration.search(old, sweep, ledger, sim)} if old else state
+        if self.schedule == "recursive":
+            return migration.recursion(state, sim)
+        return migration.search(state, sweep, ledger, sim)
 
     def init(self, ledger: Ledger, sim: Simulator) -> Any:
-        return self._runner().init(ledger, sim)
+        return self._runner(sim).init(ledger, sim)
 
     def step(self, state: Any, ledger: Ledger, sim: Simulator) -> tuple[Any, Info]:
-        return self._runner(state).step(state, ledger, sim)
+        return self._runner(sim, state).step(state, ledger, sim)
 
     def outcome(self, state: Any, ledger: Ledger, sim: Simulator) -> Outcome:
-        return self._runner(state).outcome(state, ledger, sim)
+        return self._runner(sim, state).outcome(state, ledger, sim)

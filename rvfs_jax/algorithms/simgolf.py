@@ -22,7 +22,7 @@ from rvfs_jax.members import Decoding, Members, as_members
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.mixture import Mixture
 from rvfs_jax.protocol import Fault, Simulator
-from rvfs_jax.pytrees import PyTree, concatenate, nbytes, storable, take
+from rvfs_jax.pytrees import PyTree, concatenate, nbytes, take
 
 _BATCH = 256
 """The episodes in one call that scores."""
@@ -30,10 +30,9 @@ _STRIDE = 32
 """The most iterations in one `step`, and the number before the first score."""
 
 
-@storable
 @dataclasses.dataclass
 class SimGolfState:
-    """All of SimGolf between two steps."""
+    """All of SimGolf between two steps. A checkpoint holds its fields by name."""
 
     evidence: Evidence
     members: PyTree  # [N, H, ...]: the distinct policies played, or None
@@ -135,7 +134,7 @@ class SimGolf:
     def _policy(self, params: PyTree, ledger: Ledger, sim: Simulator) -> Policy:
         return Policy.of(ledger.key, sim, self._space(sim).family, params)
 
-    def init(self, ledger: Ledger, sim: Simulator) -> SimGolfState:
+    def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
         space, state = self._space(sim), jax.eval_shape(Simulator.init, sim, ledger.key)
         row = nbytes((state, jax.eval_shape(Simulator.observe, sim, state)))
         needed = space.bytes_needed(self.num_samples, self.max_iterations) + 8 * self.eval_episodes
@@ -146,7 +145,7 @@ class SimGolf:
                 "max_iterations."
             )
         evidence = space.begin(jax.device_get(kernels.starts(ledger.next_key(), sim, space)))
-        return SimGolfState(
+        first = SimGolfState(
             evidence,
             None,
             np.zeros(0, np.int64),
@@ -154,8 +153,20 @@ class SimGolf:
             np.array([np.inf, -np.inf, 0]),
             np.array(np.inf),
         )
+        return vars(first)
 
-    def step(self, state: SimGolfState, ledger: Ledger, sim: Simulator) -> tuple[SimGolfState, Info]:
+    def _upgraded(self, state: Any, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
+        """Today's form of a state from a checkpoint of format 1."""
+        return vars(state)
+
+    def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
+        now = SimGolfState(**state)
+        try:
+            return state, self._step(now, ledger, sim)
+        finally:
+            state.update(vars(now))
+
+    def _step(self, state: SimGolfState, ledger: Ledger, sim: Simulator) -> Info:
         blank = self._policy(None, ledger, sim)
         for _ in range(_STRIDE):
             if (optimist := self._optimist(state, sim)) is None:
@@ -165,11 +176,11 @@ class SimGolf:
                     "noisy, raise num_samples" + ("." if self.beta is None else " or beta.")
                 )
                 report = self._score(state, blank, ledger, sim)[1] if state.iterations else None
-                return state, Info("score", round=report, status=Status.NO_MEMBER_FITS, message=message)
+                return Info("score", round=report, status=Status.NO_MEMBER_FITS, message=message)
             if not state.audits_left and state.iterations >= min(state.next_score, self.max_iterations):
-                return state, self._judge(state, optimist, blank, ledger, sim)
+                return self._judge(state, optimist, blank, ledger, sim)
             self._iterate(state, optimist, blank, ledger, sim)
-        return state, Info("explore")
+        return Info("explore")
 
     def _optimist(self, state: SimGolfState, sim: Simulator) -> Optimist | None:
         error = self.epsilon * state.span / (4 * sim.horizon)
@@ -263,7 +274,10 @@ class SimGolf:
             state.next_score, state.audited = math.ceil(1.3 * state.iterations), False
         return Info("score", round=report, status=status, message=message)
 
-    def outcome(self, state: SimGolfState, ledger: Ledger, sim: Simulator) -> Outcome:
+    def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
+        return self._outcome(SimGolfState(**state), ledger, sim)
+
+    def _outcome(self, state: SimGolfState, ledger: Ledger, sim: Simulator) -> Outcome:
         name = self._space(sim).name
         if not state.iterations:
             out = untrained(ledger, sim, name)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.algorithms.simgolf_space import VersionSpace, View, Visit
+from rvfs_jax.kernels import draw_shared
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import PyTree
@@ -56,7 +57,8 @@ def episode(
         random = jax.random.categorical(choosing, jnp.where(here.legal, 0.0, -jnp.inf)).astype(jnp.int32)
         tested = jnp.where(audit, random, action)
         actions = jnp.where(jnp.arange(batch) < num_samples, tested, action)
-        moved = sim.map(lambda k, a: sim.step(k, state, a), jax.random.split(drawing, batch), actions)
+        copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), state)
+        moved = draw_shared(drawing, sim, copies, actions, jnp.arange(batch))
         drawn = jax.tree.map(lambda x: x[:num_samples], moved)
         after = View(
             drawn.observation, jax.vmap(sim.legal)(drawn.state), drawn.live & (layer + 1 < sim.horizon)
@@ -76,18 +78,16 @@ def returns(key: Array, sim: Simulator, policies: Policy) -> tuple[Array, Array]
     The members are drawn on the host, so this compiles once however the mixture grows.
     """
 
-    def one(key: Array, params: PyTree) -> tuple[Array, Array]:
-        starting, moving = jax.random.split(key)
-        policy = dataclasses.replace(policies, params=params)
+    batch, (starting, moving) = len(jax.tree.leaves(policies.params)[0]), jax.random.split(key)
 
-        def step(state: State, layer: Array) -> tuple[State, tuple[Array, Array]]:
-            action = policy(sim.observe(state), layer, sim.legal(state))
-            moved = sim.step(jax.random.fold_in(moving, layer), state, action)
-            return moved.state, (moved.reward, moved.fault)
+    def step(states: State, layer: Array) -> tuple[State, tuple[Array, Array]]:
+        def act(params: PyTree, state: State) -> Array:
+            return dataclasses.replace(policies, params=params)(sim.observe(state), layer, sim.legal(state))
 
-        rewards, faults = jax.lax.scan(step, sim.init(starting), jnp.arange(sim.horizon, dtype=jnp.int32))[1]
-        return rewards.sum(), faults
+        actions = jax.vmap(act)(policies.params, states)
+        moved = draw_shared(jax.random.fold_in(moving, layer), sim, states, actions, jnp.arange(batch))
+        return moved.state, (moved.reward, moved.fault.max())
 
-    batch = len(jax.tree.leaves(policies.params)[0])
-    totals, faults = sim.map(one, jax.random.split(key, batch), policies.params)
-    return totals, faults.max(0)
+    states = jax.vmap(sim.init)(jax.random.split(starting, batch))
+    rewards, faults = jax.lax.scan(step, states, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
+    return rewards.sum(0), faults

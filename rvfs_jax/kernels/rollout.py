@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
 from rvfs_jax.pytrees import Bundle
 
@@ -93,9 +94,8 @@ def rollout(
 @functools.partial(jax.jit, static_argnames=("batch", "kept"))
 def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0) -> Episodes:
     """Run `batch` episodes side by side until all have ended, and keep the states of the first `kept`."""
-    starting, choosing, moving = jax.random.split(key, 3)
-    members = jax.random.split(choosing, batch)
-    states = jax.vmap(sim.init)(jax.random.split(starting, batch))
+    starting, choosing, moving = forks(key, 3)
+    members, states = forks(choosing, batch), jax.vmap(sim.init)(forks(starting, batch))
 
     def step(carry: tuple[State, Array, Episodes]) -> tuple[State, Array, Episodes]:
         states, live, done = carry
@@ -106,9 +106,7 @@ def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int 
             breach = jnp.where((action < 0) | (action >= sim.num_actions), 2, ~sim.legal(state)[action])
             return moved._replace(observation=None), breach.astype(jnp.int32)
 
-        moved, breaches = sim.map(
-            move, jax.random.split(jax.random.fold_in(moving, h), batch), members, states
-        )
+        moved, breaches = sim.map(move, forks(fork(moving, h), batch), members, states)
         seen, alive = jax.tree.map(
             lambda all_, x: all_.at[h].set(x[:kept]), (done.states, done.live), (states, live)
         )

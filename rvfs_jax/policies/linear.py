@@ -48,5 +48,19 @@ class Linear:
         bias = jnp.where(known.any(0), bias, -jnp.inf)
         return {"mean": mean, "deviation": deviation, "slopes": slopes, "bias": bias}
 
+    def blend(self, old: PyTree, new: PyTree, share: Array) -> PyTree:
+        """The rule whose scores are `share` of `new`'s and the rest of `old`'s, which is ignored at 1."""
+        slopes = old["slopes"] * (new["deviation"] / old["deviation"])[:, None]
+        bias = self.scores(old, new["mean"])
+        mixed = {
+            "slopes": (1 - share) * slopes + share * new["slopes"],
+            "bias": jnp.where(
+                jnp.isfinite(bias + new["bias"]),
+                (1 - share) * bias + share * new["bias"],
+                jnp.maximum(bias, new["bias"]),
+            ),
+        }
+        return {**new, **{name: jnp.where(share < 1, x, new[name]) for name, x in mixed.items()}}
+
     def scores(self, params: PyTree, features: Array) -> Array:
         return matmul((features - params["mean"]) / params["deviation"], params["slopes"]) + params["bias"]

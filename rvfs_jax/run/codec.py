@@ -5,6 +5,7 @@ A JSON scalar stands for itself. Anything else is a list whose first item says w
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import json
 import zlib
@@ -20,6 +21,13 @@ from rvfs_jax.protocol import is_key
 from rvfs_jax.pytrees import STORABLE
 
 _SHARED = (list, dict, np.ndarray, jax.Array)
+
+_RETIRED_TUPLES = ("Footprint", "Visits")
+_RETIRED_CLASSES = (
+    *("Archive", "Best", "Layer", "Pilot", "Plan", "Recursion", "Round", "RVFSState", "Search", "Track"),
+    *("ExoBest", "ExoCore", "ExoState", "ExoWalk", "SimGolfState"),
+)
+"""Format 1 stored these by name. They are read as bare records, for `adaptation.migration`."""
 
 
 class UnstorableError(ValueError):
@@ -112,12 +120,15 @@ def decode(skeleton: Any, arrays: Sequence[np.ndarray], types: Mapping[str, type
         raise UnstorableError(f"it holds a {tag!r}, which this version does not know")
 
     def build(name: str, fields: dict[str, Any]) -> Any:
-        cls = types.get(name)
+        cls: Any = types.get(name)
+        if cls is None and types is STORABLE and name in (*_RETIRED_TUPLES, *_RETIRED_CLASSES):
+            record: Any = collections.namedtuple if name in _RETIRED_TUPLES else dataclasses.make_dataclass
+            cls = record(name, list(fields))
         if cls is None or set(_field_names(cls)) != set(fields):
             raise UnstorableError(f"its {name} is not the {name} of this version")
         if not dataclasses.is_dataclass(cls):
             return cls(**fields)
-        instance = object.__new__(cls)
+        instance: Any = object.__new__(cls)  # type: ignore[arg-type]
         vars(instance).update(fields)
         return instance
 

@@ -15,11 +15,14 @@ import numpy as np
 from rvfs_jax.run import checkpoints, codec, identity
 from rvfs_jax.run.files import PARTIAL, check_version, to_json, write_whole
 
-VERSION = 1
+VERSION = 2
 """Of all the folder's files but the policies, which carry their own."""
 
 RECORD, METRICS, RESULT, LOCK = "run.json", "metrics.jsonl", "result.json", ".lock"
 POLICY, BEST_POLICY, CHECKPOINTS = "policy.safetensors", "best_policy.safetensors", "checkpoints"
+
+_REDESIGNED = ("RVFS", "RVFSExo")
+"""Their steps under format 1 were others, and cannot be replayed. Their last checkpoint serves as it is."""
 
 
 class StoredRun(NamedTuple):
@@ -121,10 +124,10 @@ class RunFolder:
         except OSError:
             pass  # Some cluster file systems have no locks.
 
-    def open(self, record: dict[str, Any], resume: bool, host: bool) -> tuple[dict[str, Any], Any]:
+    def open(self, record: dict[str, Any], resume: bool, host: bool) -> tuple[Any, Any, Any]:
         """Start the folder, or check it against `record`.
 
-        Returns the record now in force, and the newest checkpoint's buffer or None.
+        Returns the record now in force, the newest checkpoint's buffer or None, and that checkpoint's mark.
         """
         if not (self.path / RECORD).exists():
             _check_unused(self.path)
@@ -134,13 +137,13 @@ class RunFolder:
             if not (resume and (self.path / RECORD).exists()):
                 _check_unused(self.path)
                 self._write(RECORD, record)
-                return record, None
+                return record, None, None
         except OSError as error:
             raise ValueError(f"{self.path} cannot be written ({error.strerror}). Choose another.") from None
         stored = _read_record(self.path)
         changes = identity.differences(stored, json.loads(to_json(record)), host)
         old, new = stored["budgets"][-1]["max_steps"], record["budgets"][-1]["max_steps"]
-        buffer, mark = self._newest(len(stored["budgets"]))
+        buffer, mark = self._newest(stored)
         if new != old and (new is None or new <= (mark["simulator_steps"] if old is None else old)):
             changes.append(f"max_steps was {old} and is now {new}, though it may only be raised")
         if changes:
@@ -152,29 +155,44 @@ class RunFolder:
         if new != old and not mark["converged"]:
             stored["budgets"].append({"from_step": mark["whole_steps"], "max_steps": new})
             self._write(RECORD, stored)
-            buffer, mark = self._newest(len(stored["budgets"]))
+            buffer, mark = self._newest(stored)
+        if stored["version"] < VERSION and not mark["ended"]:
+            for budget in stored["budgets"] if stored["settings"]["algorithm"] in _REDESIGNED else ():
+                budget["from_step"] = 0
+            stored["version"] = VERSION
+            self._write(RECORD, stored)
         for leftover in self.path.glob(f".*{PARTIAL}"):
             leftover.unlink()
         if not mark["ended"]:
             (self.path / RESULT).unlink(missing_ok=True)
-        return stored, buffer
+        return stored, buffer, mark
 
-    def _newest(self, budgets: int) -> tuple[np.ndarray | None, dict[str, Any]]:
+    def _newest(self, record: dict[str, Any]) -> tuple[np.ndarray | None, dict[str, Any]]:
         """The checkpoint to go on from, and its mark. An ending under a budget since raised is dropped."""
         for path in reversed(checkpoints.stored(self.path / CHECKPOINTS)):
             buffer = checkpoints.read(path)
             mark, state = codec.unpack(buffer)
-            if not mark["ended"] or mark["budgets"] == budgets:
+            if not mark["ended"] or mark["budgets"] == len(record["budgets"]):
                 return state, mark
+            if "version" not in mark and record["settings"]["algorithm"] in _REDESIGNED:
+                return state, {**mark, "ended": False}
             checkpoints.discard(path)
-        return None, {"ended": False, "converged": False, "whole_steps": 0, "simulator_steps": 0}
+        return None, {
+            "version": VERSION,
+            "ended": False,
+            "converged": False,
+            "whole_steps": 0,
+            "simulator_steps": 0,
+        }
 
     def _write(self, name: str, data: dict[str, Any]) -> None:
         write_whole(self.path / name, f"{to_json({'version': VERSION, **data}, indent=2)}\n".encode())
 
     def write_checkpoint(self, mark: dict[str, Any], state: Any) -> None:
         """`mark` holds what `open` must know of a checkpoint without building its state."""
-        checkpoints.write(self.path / CHECKPOINTS, codec.pack((mark, codec.pack(state))))
+        checkpoints.write(
+            self.path / CHECKPOINTS, codec.pack(({"version": VERSION, **mark}, codec.pack(state)))
+        )
 
     def write_metrics(self, rounds: Sequence[dict[str, Any]]) -> None:
         """Make the file hold exactly these rounds, which drops any that a resumed run will do again."""

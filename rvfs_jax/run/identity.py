@@ -23,7 +23,8 @@ _SCALARS = (type(None), bool, int, float, str)
 _DEPTH = 6
 _PROGRAM = "env (its code or constants)"
 _ARRAYS = "env (its arrays)"
-_SCHEDULE = "algorithm.schedule"
+_NEW_DEFAULTS = {"algorithm.schedule": ("sweep", None), "algorithm.max_samples": (512, 2048)}
+"""What they were in format 1, and are now. The call that started such a run must still resume it."""
 _SAID = {"key": "key (the seed)"}
 
 
@@ -127,8 +128,9 @@ def settings(key: Array, env: Any, algorithm: Any, **others: Any) -> dict[str, A
 def differences(old: dict[str, Any], new: dict[str, Any], host: bool) -> list[str]:
     """How the settings of two run records differ, each in a phrase."""
     changed = _changes(old["settings"], new["settings"])
-    if (old["settings"].get(_SCHEDULE), new["settings"].get(_SCHEDULE)) == ("sweep", None):
-        del changed[_SCHEDULE]  # It was the default when format 1 was released. The run stays a sweep.
+    for name, values in _NEW_DEFAULTS.items():
+        if (old["settings"].get(name), new["settings"].get(name)) == values:
+            del changed[name]
     if old["versions"]["jax"] != new["versions"]["jax"]:
         changed.pop(_PROGRAM, None)  # Another JAX traces the same code otherwise.
     elif not host and _PROGRAM not in changed:

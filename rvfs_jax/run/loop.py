@@ -171,7 +171,7 @@ class Run:
             assert self.folder is not None
             return codec.pack(self.folder.open(record, job.resume, self.host))
 
-        stored, buffer = codec.unpack(devices.from_leader(open_folder))
+        stored, buffer, mark = codec.unpack(devices.from_leader(open_folder))
         changed = [name for name in ("versions", "platform") if stored.get(name) != record[name]]
         if changed:
             self._warn(
@@ -187,11 +187,21 @@ class Run:
                     f"The checkpoint in {self.path} cannot be resumed: {error}. Use rvfs-jax "
                     f"{stored['versions']['rvfs-jax']}, which wrote it, or choose a new folder."
                 ) from None
+            if "version" not in mark:
+                self._upgrade(mark["ended"])
         elif budget != self._budget(0):
             self.now = self._fresh()
         if self.folder is not None:
             with self._writing("metrics"):
                 self.folder.write_metrics(self.now.rounds)
+
+    def _upgrade(self, ended: bool) -> None:
+        """Bring a checkpoint of format 1 up to date. Its ledger, its rounds and its best policy stay."""
+        now = self.now
+        if (upgraded := getattr(self.job.algorithm, "_upgraded", None)) is not None:
+            now.ledger.max_steps, now.ledger.patient = self._budget(now.whole_steps)
+            now.state = upgraded(now.state, now.ledger, self.sim)
+            now.status, now.message = (now.status, now.message) if ended else (None, "")
 
     def _loop(self) -> None:
         job, now = self.job, self.now

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,6 +24,7 @@ from rvfs_jax.policies.mixture import Mixture
 from rvfs_jax.policies.nearest import Nearest
 from rvfs_jax.policies.neural import Neural
 from rvfs_jax.policies.planner import Planner
+from rvfs_jax.policies.projected import Projected
 from rvfs_jax.pytrees import Bundle
 from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
@@ -40,6 +42,7 @@ FAMILIES: dict[str, type] = {
     "linear": Linear,
     "nearest": Nearest,
     "neural": Neural,
+    "projected": Projected,
 }
 """The only classes that a file can make `load` build. These names and their fields are part of the format."""
 
@@ -158,8 +161,10 @@ def _describe(family: Any) -> dict[str, Any]:
         return {"class": type(family).__name__}
     fields = {field.name: getattr(family, field.name) for field in dataclasses.fields(family)}
     fields = {field: x.item() if isinstance(x, np.generic) else x for field, x in fields.items()}
+    arrays = {"basis": np.asarray(fields.pop("basis")).tolist()} if name == "projected" else {}
     return {
         "name": name,
+        **({"arrays": arrays} if arrays else {}),
         "fields": {field: value for field, value in fields.items() if _is_data(value)},
         "code": {field: _count(value) for field, value in fields.items() if not _is_data(value)},
     }
@@ -197,6 +202,7 @@ def _rebuild(path: Path, stored: dict[str, Any], like: Any) -> Any:
     if cls is None or not {*stored["fields"], *stored["code"]} <= {f.name for f in dataclasses.fields(cls)}:
         raise ValueError(f"{path} holds a {stored['name']} policy from a newer rvfs-jax. Upgrade rvfs-jax.")
     fields = {name: _tuples(value) for name, value in stored["fields"].items()}
+    fields |= {name: jnp.asarray(x, jnp.float32) for name, x in stored.get("arrays", {}).items()}
     for name, count in stored["code"].items():
         found = [getattr(x, alias, None) for x in holders for alias in _ALIASES.get(name, (name,))]
         if len(stored["code"]) == 1 and _is_bare_code(like):

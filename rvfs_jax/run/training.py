@@ -1,4 +1,4 @@
-"""`train`, `train_seeds` and `learner`."""
+"""`train` and `train_seeds`."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from jax import Array
 from rvfs_jax.algorithms.base import Algorithm
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_key, check_shapes
-from rvfs_jax.learners.stream import Learner, configure
-from rvfs_jax.protocol import Environment, Simulator
+from rvfs_jax.protocol import Environment
 from rvfs_jax.run import folder
 from rvfs_jax.run.devices import choose, from_leader
 from rvfs_jax.run.interrupts import stop_requests
@@ -124,37 +123,6 @@ def train_seeds(
     )
 
 
-def learner(env: Environment, algorithm: RVFS, *, max_steps: int, memory: int = DEFAULT_MEMORY) -> Learner:
-    """A run as pure functions, for use inside your own `jit`, `vmap` and `scan`.
-
-    `init(key)` gives a state, `step(key, state)` gives the next one and an `info`, and `policy(state)` the
-    executable policy. Call `step` `iterations` times. Nothing is scored or stored, and nothing is raised
-    once the run is under way: a NaN from the simulator ends that episode, and sets `info.fault`.
-
-    Args:
-        env: the environment. Its `step` must be JAX code.
-        algorithm: `RVFS(schedule="stream")`.
-        max_steps: the most simulator steps. The learning rate falls to 0 over them.
-        memory: the bytes that one seed's arrays should stay within.
-    """
-    if not (isinstance(algorithm, RVFS) and algorithm.schedule == "stream"):
-        raise ValueError(
-            'learner takes only RVFS(schedule="stream"). '
-            "The other schedules and algorithms make choices on the host: run them with train."
-        )
-    if getattr(env, "host", False):
-        raise ValueError("This simulator runs on the host, so no pure function can step it. Use train.")
-    key, max_steps = jax.random.key(0), _whole("max_steps", max_steps)
-    check_shapes(key, env)
-    sim = Simulator.of(env)
-    config = configure(key, sim, max_steps, _whole("memory", memory), algorithm.core_size)
-    if not config.iterations:
-        raise ValueError(
-            f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}."
-        )
-    return Learner(sim, config)
-
-
 def _is_one_key(keys: Any) -> bool:
     return getattr(keys, "dtype", None) == np.uint32 and keys.ndim == 1
 
@@ -206,7 +174,7 @@ def run_all(
     for key in keys:
         check_key(key)
     check_shapes(keys[0], env)
-    max_steps = None if max_steps is None else _whole("max_steps", max_steps)
+    max_steps = None if max_steps is None else whole("max_steps", max_steps)
     if not isinstance(checkpoint_seconds, numbers.Real) or not checkpoint_seconds >= 0:
         raise ValueError(f"checkpoint_seconds must be a number of at least 0, not {checkpoint_seconds!r}.")
     if not (isinstance(progress, bool) or callable(progress)):
@@ -220,7 +188,7 @@ def run_all(
             env=env,
             algorithm=_checked(algorithm),
             max_steps=max_steps,
-            memory=_whole("memory", memory),
+            memory=whole("memory", memory),
             devices=chosen,
             resume=resume,
             checkpoint_seconds=checkpoint_seconds,
@@ -236,7 +204,7 @@ def run_all(
         return [run() for run in runs] if threads == 1 else _side_by_side(runs, threads, stop)
 
 
-def _whole(name: str, value: Any) -> int:
+def whole(name: str, value: Any) -> int:
     """A count, which may be written as a float such as 1e6."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     check_count(name, value)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +13,18 @@ from rvfs_jax.protocol import Observation
 from rvfs_jax.pytrees import PyTree
 
 PASS = 2.0
-"""A width passes the test if it is at most this many radii: `eps_reg = eps / PASS`."""
+"""At the default `epsilon`, a width passes the test if it is at most this many radii."""
+
+EPSILON = 0.02
+
+
+def passing_width(epsilon: float) -> float:
+    """`eps / eps_reg`. The radius shrinks only as `sqrt(eps)`, so a smaller `eps` takes more pairs.
+
+    A direction that `k` pairs span is `eps_reg / sqrt(k)` wide. As in the paper's bound on the size of a
+    core set, the pairs needed then grow as `1 / eps`.
+    """
+    return PASS * (epsilon / EPSILON) ** 0.5
 
 
 class Regression(NamedTuple):
@@ -57,11 +69,28 @@ class ValueClass(Protocol):
         """The largest `|sum_i weights_i (f - V)(x_i)|` over the confidence set, for `[n, d]` and `[n]`."""
 
 
+class Traits(NamedTuple):
+    """All that the algorithms ask of a class beyond its protocol. A new class can leave every one out."""
+
+    pointwise: bool = False  # it reproduces its targets, and its `select` chooses single draws
+    warm_start: bool = False  # its `select`, or a policy class's `fit`, is given the previous layer's result
+    misfit_status: str = "poor_fit"  # how a run ends if the class cannot hold the values
+    check: Callable[[Any, int], None] | None = None  # raises on `[N, d]` features of a layer, on the host
+    default_policies: Callable[[], Any] | None = None  # the policy class that goes with it
+    blend: Callable[..., PyTree] | None = None  # a policy class joins fits to separate examples with this
+
+    @staticmethod
+    def of(family: Any) -> Traits:
+        return Traits(**{name: getattr(family, name) for name in Traits._fields if hasattr(family, name)})
+
+
 class Candidates(NamedTuple):
     """Draws from the pairs that could join a core set. With `n = 1` each is a distinct, exact state."""
 
     features: Array  # [P, n, d]
     live: Array  # [P, n] bool: false for padding and for terminal states
+    passing: ArrayLike = PASS  # the width that passes the test, in radii
+    resolution: ArrayLike = 0.0  # states this close, as a share of their range, may count as one
 
 
 class Selection(NamedTuple):

@@ -16,7 +16,7 @@ from rvfs_jax.policies import linear as linear_policy
 from rvfs_jax.protocol import Observation
 from rvfs_jax.pytrees import PyTree
 from rvfs_jax.values import whitening
-from rvfs_jax.values.base import PASS, Candidates, Regression, Selection
+from rvfs_jax.values.base import Candidates, Regression, Selection
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -104,9 +104,10 @@ class Linear:
             mask,
             capacity,
             limit,
+            candidates.passing,
         )
 
-    def _span(self, phi: Array, mask: Array, capacity: int, limit: Array) -> Selection:
+    def _span(self, phi: Array, mask: Array, capacity: int, limit: Array, passing: ArrayLike) -> Selection:
         """Add the widest exact state until all pass, then as many again to check the fit against.
 
         `white` holds each `S^(-1/2) phi`, and a new state changes it by one rank-one step.
@@ -119,7 +120,7 @@ class Linear:
         def wanted(carry: tuple[Array, Array, Array, Array, Array]) -> Array:
             white, chosen, _, size, needed = carry
             width = widest(white, chosen)[1]
-            return (size < limit) & (width >= 0) & ((width > PASS**2) | (size < 2 * needed + 2))
+            return (size < limit) & (width >= 0) & ((width > passing**2) | (size < 2 * needed + 2))
 
         def add(carry: tuple[Array, Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array, Array]:
             white, chosen, order, size, needed = carry
@@ -131,7 +132,7 @@ class Linear:
                 chosen.at[pick].set(True),
                 order.at[size].set(pick),
                 size + 1,
-                needed + (width > PASS**2),
+                needed + (width > passing**2),
             )
 
         start = (
@@ -142,4 +143,4 @@ class Linear:
             jnp.int32(0),
         )
         white, chosen, order, size, _ = jax.lax.while_loop(wanted, add, start)
-        return Selection(order, size, widest(white, chosen)[1] > PASS**2)
+        return Selection(order, size, widest(white, chosen)[1] > passing**2)

@@ -7,12 +7,13 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax import neighbours
 from rvfs_jax.checks import check_count
-from rvfs_jax.features import fingerprint, flatten, matmul
+from rvfs_jax.features import fingerprint, flatten, matmul, same
 from rvfs_jax.policies import nearest as nearest_policy
 from rvfs_jax.protocol import Observation
 from rvfs_jax.pytrees import PyTree
@@ -21,13 +22,17 @@ from rvfs_jax.values.base import PASS, Candidates, Regression, Selection
 _FAR = 100.0
 """The most thresholds that one draw's width can reach, since the class is bounded."""
 
+_NEAR = 2.0
+"""A neighbour within this many times the noise shows the same state, and farther ones then have no say."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Nearest:
     """`V` is a distance-weighted mean over the nearest core states, and a width is a distance to them.
 
     The Lipschitz constant makes a draw pass the test if it is as near to the core set as two draws of one
-    pair are to each other. Where observations repeat that is zero, and the class is a table.
+    pair are to each other, or within `epsilon / 4` of the range. Where observations are whole numbers and
+    repeat, the class is a table.
 
     Args:
         neighbours: how many core states a value is averaged over.
@@ -56,15 +61,17 @@ class Nearest:
                 (data.pairs[:, None] == data.pairs) & mask & mask[:, None] & ~jnp.eye(len(mask), dtype=bool)
             )
             closest = jnp.argmin(jnp.where(siblings, distances, jnp.inf), 1)
-            index["noise"] = _noise(((points - points[closest]) ** 2).sum(1), siblings.any(1))
+            index["noise"] = index["unit"] = _noise(((points - points[closest]) ** 2).sum(1), siblings.any(1))
             ids = jax.vmap(fingerprint)(data.features)  # Copies of one state pool their targets.
-            copies = ((ids[:, 0, None] == ids[:, 0]) & (ids[:, 1, None] == ids[:, 1])) * data.weights
+            copies = same(ids, ids) * data.weights
             data = data._replace(targets=matmul(copies, jnp.where(mask, data.targets, 0)) / copies.sum(1))
         return {**index, "targets": jnp.where(mask, data.targets, 0), "caution": jnp.float32(data.caution)}
 
     def predict(self, params: PyTree, features: Array) -> Array:
         rows, distances = neighbours.nearest(params, features, self.neighbours)
         weights = neighbours.weights(params, distances, 1 / 8)
+        near = distances <= _NEAR**2 * params["noise"]
+        weights *= near | ~near.any()  # Else a little of another state's value leaks in at every layer.
         weights, targets = weights / weights.sum(), params["targets"][rows]
         mean = (weights * targets).sum()
         return mean - params["caution"] * (weights * jnp.abs(targets - mean)).sum()
@@ -74,7 +81,7 @@ class Nearest:
         return (
             PASS
             * jnp.asarray(radius)
-            * (weights * jnp.minimum(jnp.sqrt(distances / params["noise"]), _FAR)).sum()
+            * (weights * jnp.minimum(jnp.sqrt(distances / params["unit"]), _FAR)).sum()
         )
 
     def select(
@@ -86,22 +93,25 @@ class Nearest:
         if draws > 1:
             frame["scale"] /= _emphasis(neighbours.scaled(frame, candidates.features), candidates.live)
         points = jnp.where(mask[:, None], neighbours.scaled(frame, features), 0)
+        grouped = points.reshape(pairs, draws, -1)
+        noise = _noise(*_nearest_siblings(grouped, candidates.live)) if draws > 1 else neighbours.SAME
+        frame["noise"] = noise + jnp.float32(candidates.resolution) ** 2
+        frame["unit"] = frame["noise"] * (PASS / jnp.float32(candidates.passing)) ** 2
+        cover = neighbours.farthest(points, mask, capacity, limit, frame["noise"], limit // 4 * (draws > 1))
+        full = cover.gaps.max() > frame["noise"]
         if draws == 1:
-            cover = neighbours.farthest(key, points, mask, capacity, limit, neighbours.SAME)
-            frame["noise"] = jnp.float32(neighbours.SAME)
-            return Selection(cover.centres, cover.size, cover.gaps.max() > neighbours.SAME, frame)
-
-        grouped, live = points.reshape(pairs, draws, -1), candidates.live
-        shifts = range(1, min(draws, 8))
-        apart = [((grouped - jnp.roll(grouped, s, 1)) ** 2).sum(2) for s in shifts]
-        apart = [
-            jnp.where(live & jnp.roll(live, s, 1), d, jnp.inf) for s, d in zip(shifts, apart, strict=True)
-        ]
-        closest = jnp.stack(apart).min(0).ravel()
-        frame["noise"] = _noise(closest, jnp.isfinite(closest))
-        cover = neighbours.farthest(key, points, mask, capacity, limit, frame["noise"], least=limit // 4)
+            return Selection(cover.centres, cover.size, full, frame)
         size = jnp.minimum(limit, mask.sum(dtype=jnp.int32))
-        return Selection(_share_out(cover, mask, capacity), size, cover.gaps.max() > frame["noise"], frame)
+        return Selection(_share_out(cover, mask, capacity), size, full, frame)
+
+
+def _nearest_siblings(points: Array, live: Array) -> tuple[Array, Array]:
+    """From `[P, n, d]`: each draw's squared distance to another of its pair, and whether it has one."""
+    draws = live.shape[1]
+    others = (np.arange(draws)[:, None] + np.arange(1, min(draws, 8))) % draws
+    apart = ((points[:, :, None] - points[:, others]) ** 2).sum(3)
+    closest = jnp.where(live[:, :, None] & live[:, others], apart, jnp.inf).min(2).ravel()
+    return closest, jnp.isfinite(closest)
 
 
 def _emphasis(points: Array, live: Array) -> Array:
@@ -120,8 +130,8 @@ def _emphasis(points: Array, live: Array) -> Array:
 def _noise(distances: Array, mask: Array) -> Array:
     """A squared distance that noise alone rarely passes: the median plus four robust deviations."""
     ordered, count = jnp.sort(jnp.where(mask, distances, jnp.inf)), mask.sum()
-    lower, median = ordered[count // 6], ordered[count // 2]
-    return jnp.maximum(jnp.where(count > 0, median + 4 * (median - lower), 0), neighbours.SAME)
+    lower, median = jnp.sqrt(ordered[count // 6]), jnp.sqrt(ordered[count // 2])
+    return jnp.maximum(jnp.where(count > 0, (median + 4 * (median - lower)) ** 2, 0), neighbours.SAME)
 
 
 def _share_out(cover: neighbours.Cover, mask: Array, capacity: int) -> Array:

@@ -53,10 +53,10 @@ class Neural(Network):
     def select(
         self, key: Array, candidates: Candidates, capacity: int, limit: Array, previous: PyTree
     ) -> Selection:
-        features, live = candidates
+        features, live = candidates[:2]
         _, draws, dimension = features.shape
         if draws < 4:  # Too few siblings to learn from: cover the states themselves.
-            singles = Candidates(features[:, :1], live[:, :1])
+            singles = Candidates(features[:, :1], live[:, :1], *candidates[2:])
             return Nearest().select(key, singles, capacity, limit, None)._replace(frame=None)
         starting, training, choosing = jax.random.split(key, 3)
         scaling = self.scaling(features.reshape(-1, dimension), live.ravel())
@@ -77,9 +77,8 @@ class Neural(Network):
         )
         encoder = self.train(training, weights, loss, (live[:, :half].sum(1) > 1).astype(jnp.float32), 64)
         # The other half of the draws decides, since the network may have learnt the first half by heart.
-        found = whitening.select(
-            choosing, Candidates(embed(encoder, x[:, half:]), live[:, half:]), capacity, limit
-        )
+        held_out = Candidates(embed(encoder, x[:, half:]), live[:, half:], *candidates[2:])
+        found = whitening.select(choosing, held_out, capacity, limit)
         return found._replace(frame={"scaling": scaling, "encoder": encoder, "linear": found.frame})
 
     def fit(self, key: Array, data: Regression) -> PyTree:

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.pytrees import PyTree
-from rvfs_jax.values.base import PASS, Candidates, Regression, Selection, Selector, ValueClass
+from rvfs_jax.values.base import Candidates, Regression, Selection, Selector, ValueClass
 
 
 def select(
@@ -27,7 +27,7 @@ def select(
     limit = jnp.asarray(limit, jnp.int32)
     if isinstance(values, Selector):
         return values.select(key, candidates, capacity, limit, previous)
-    features, live = candidates
+    features, live, passing, _ = candidates
     weights = live.astype(jnp.float32) / live.shape[1]
 
     def add(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -40,6 +40,6 @@ def select(
 
     start = (jnp.zeros(capacity, jnp.int32), jnp.int32(0), jnp.where(live.any(1), jnp.float32(jnp.inf), 0))
     chosen, size, widths = jax.lax.while_loop(
-        lambda c: (c[1] < limit) & (c[2].max() > PASS * radius), add, start
+        lambda c: (c[1] < limit) & (c[2].max() > passing * radius), add, start
     )
-    return Selection(chosen, size, widths.max() > PASS * radius)
+    return Selection(chosen, size, widths.max() > passing * radius)

@@ -17,6 +17,10 @@ Frame = dict[str, Array]
 """`mean [d]` and `basis [d, k]` of the kept directions, and `slack [k]`: the variance along each that a
 pair's mean may show by noise alone. A direction that was not kept has a zero column."""
 
+_RESOLUTION = 16
+"""From a share of the range to whitened units. A range is about four deviations, and a linear class
+interpolates, so its pairs may lie four times as far apart as a neighbour's."""
+
 
 def noise_floor(dimension: Any, pairs: Any, draws: Any) -> Any:
     """The largest share of variance that pure noise puts between pairs, with a margin.
@@ -46,9 +50,8 @@ def _top_eigenvectors(key: Array, matrix: Array, count: int) -> tuple[Array, Arr
 
 def select(key: Array, candidates: Candidates, capacity: int, limit: Array) -> Selection:
     """Whiten all the draws, keep what stands above the noise floor, and cover the pairs' means there."""
-    features, live = candidates
+    features, live, passing, resolution = candidates
     pairs, draws, dimension = features.shape
-    searching, covering = jax.random.split(key)
     mean, deviation = standardise(features.reshape(-1, dimension), live.ravel())
     x = jnp.where(live[..., None], (features - mean) / deviation, 0)
     counts = live.sum(1, dtype=jnp.float32)
@@ -60,7 +63,7 @@ def select(key: Array, candidates: Candidates, capacity: int, limit: Array) -> S
     root = jnp.linalg.cholesky(covariance + ridge * jnp.eye(dimension, dtype=jnp.float32))
     sums = solve_triangular(root, x.sum(1).T, lower=True)  # [d, P], whitened
     between = matmul(sums / jnp.maximum(counts, 1), sums.T) / total
-    shares, vectors = _top_eigenvectors(searching, between, min(dimension, max(capacity, 1)))
+    shares, vectors = _top_eigenvectors(key, between, min(dimension, max(capacity, 1)))
 
     varying = (jnp.diag(covariance) > 0).sum(dtype=jnp.float32)
     too_few = (varying + groups > 0.8 * total) & live.any()
@@ -72,13 +75,17 @@ def select(key: Array, candidates: Candidates, capacity: int, limit: Array) -> S
     slack = within / draws * (2 * rank + 8 * jnp.sqrt(rank) + 30)
 
     means = matmul(sums.T, vectors) / jnp.maximum(counts, 1)[:, None]
-    cover = neighbours.farthest(covering, means / jnp.sqrt(slack), counts > 0, capacity, limit, 1.0)
+    apart = jnp.sqrt(slack + (_RESOLUTION * resolution) ** 2)
+    cover = neighbours.farthest(means / apart, counts > 0, capacity, limit, 1.0)
+    copies = jnp.ceil((PASS / passing) ** 2 - 1e-3).astype(jnp.int32)  # Each one narrows its direction.
+    size = jnp.minimum(cover.size * copies, limit)
+    chosen = cover.centres[jnp.arange(capacity) % jnp.maximum(cover.size, 1)]
     ones = jnp.concatenate([means, jnp.ones((pairs, 1), jnp.float32)], 1)
-    core = ones[cover.centres] * (jnp.arange(capacity) < cover.size)[:, None]
+    core = ones[chosen] * (jnp.arange(capacity) < size)[:, None]
     widest = (jnp.linalg.norm(matmul(ones, _inverse_root(core, slack).T), axis=1) * (counts > 0)).max()
     crowded = kept.all() & (len(kept) < dimension)
-    full = ((widest > PASS) & (cover.size >= limit)) | too_few | crowded
-    return Selection(cover.centres, cover.size, full, {"mean": mean, "basis": basis, "slack": slack})
+    full = ((widest > passing) & (size >= limit)) | too_few | crowded
+    return Selection(chosen, size, full, {"mean": mean, "basis": basis, "slack": slack})
 
 
 def _inverse_root(means: Array, ridge: Array) -> Array:

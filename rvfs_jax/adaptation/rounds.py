@@ -1,0 +1,238 @@
+"""Running a round from the host: one call for each pass, with its steps paid for and its faults raised.
+
+These are the passes of `Learner.step`. A long one is cut into a few stretches, so that a signal or a
+checkpoint need not wait for its end.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.algorithms.base import Ledger, OutOfStepsError
+from rvfs_jax.algorithms.scoring import run_episodes
+from rvfs_jax.kernels.pairs import StepCount
+from rvfs_jax.kernels.rollout import Episodes
+from rvfs_jax.learners.sweep import Learner, State
+from rvfs_jax.learners.sweep.learner import Stretch
+from rvfs_jax.learners.sweep.state import Findings
+from rvfs_jax.protocol import Fault
+from rvfs_jax.pytrees import PyTree, by_name, from_names
+from rvfs_jax.values.base import Traits
+
+_STRETCH_WORK, _MOST_STRETCHES = 1 << 28, 32
+"""A stretch reads about this many numbers, which takes a CPU a few seconds, unless that makes too many."""
+
+_HOST_STEP = 1 << 14
+"""A step of a simulator on the host counts as this many numbers."""
+
+_SCORING_SHARE, _MOST_EPISODES = 0.1, 1 << 15
+"""Scoring takes this share of what the round has cost, unless the first batch's returns all agree."""
+
+_AGREEING_BATCHES = 4
+"""After a failed round this many must agree, since a rare return may be what it failed on."""
+
+_AUDIT_STEPS, _AUDIT_PAIRS, _MOST_AUDITS = 8000, 400, 512
+"""An audit draws each pair once more. With fewer pairs than this, a rare outcome would slip through
+and draws are cheap, so it is repeated for up to this many steps."""
+
+
+class Lasting(TypedDict):
+    """What one round hands to the next."""
+
+    core: dict[str, Any]  # the core sets' arrays by name, and `depths`
+    values: PyTree
+
+
+class Round(TypedDict):
+    """A round under way."""
+
+    phases: list[str]  # those still to come, the present one first
+    index: int  # how far the present one has got
+    key: Array
+    began: int  # the ledger's steps at its start
+    arrays: dict[str, Any]  # the learner's state, by name
+    fitted: PyTree  # the last round's values
+    overflowed: bool  # the test has found a core set or its pool too small
+    played: dict[str, Any] | None  # the first batch of scored episodes
+    returns: np.ndarray | None
+    cut_short: bool  # the steps ran out after the score
+
+
+def _pass(name: str) -> Any:
+    def call(
+        key: Array, learner: Learner, state: State, stretch: Stretch, *rest: PyTree
+    ) -> tuple[State, Array]:
+        return getattr(learner, name)(key, state, stretch, *rest)
+
+    call.__name__ = name
+    return jax.jit(call, donate_argnames="state")
+
+
+_PASSES = {
+    "forward": _pass("test"),
+    "backward": _pass("fit"),
+    "clone": _pass("clone"),
+    "verify": _pass("verify"),
+}
+
+
+def begin(ledger: Ledger, learner: Learner, last: Lasting | None, bounds: tuple[float, float]) -> Round:
+    """A round that starts from the last one's core sets."""
+    arrays = {name: np.zeros(x.shape, x.dtype) for name, x in by_name(_like(learner, ledger.key)).items()}
+    arrays["bounds"] = np.array(bounds, np.float32)
+    for name, old in last["core"].items() if last else ():
+        common = tuple(map(slice, np.minimum(old.shape, arrays[name].shape)))
+        arrays[name][common] = old[common]
+    shapes = learner.shapes
+    return Round(
+        phases=["forward", "backward", *["clone"] * (not shapes.direct), "score", "verify"]
+        + ["audit"] * shapes.deterministic,
+        index=0,
+        key=ledger.next_key(),
+        began=ledger.steps,
+        arrays=arrays,
+        fitted=last and last["values"],
+        overflowed=False,
+        played=None,
+        returns=None,
+        cut_short=False,
+    )
+
+
+def _like(learner: Learner, key: Array) -> State:
+    return Learner.init.eval_shape(learner, key)  # type: ignore[attr-defined]
+
+
+def state_of(now: Round, learner: Learner) -> State:
+    return from_names(_like(learner, now["key"]), now["arrays"])
+
+
+def findings(now: Round) -> Findings:
+    return Findings(*jax.device_get([now["arrays"][f"findings/{name}"] for name in Findings._fields]))
+
+
+def core_sizes(now: Round, horizon: int) -> list[int]:
+    return np.broadcast_to(np.asarray(now["arrays"]["core/size"]), horizon).tolist()
+
+
+def lasting(now: Round, learner: Learner) -> Lasting:
+    core = {name: np.asarray(x) for name, x in now["arrays"].items() if name.startswith(("core/", "depths"))}
+    return Lasting(core=core, values=state_of(now, learner).values)
+
+
+def advance(now: Round, ledger: Ledger, learner: Learner, effort: int = 1) -> tuple[str, int]:
+    """Make the next stretch, and say in which phase and up to which layer. The last empties `phases`."""
+    phase, horizon = now["phases"][0], learner.sim.horizon
+    length = horizon * (int(learner.config.clone_batches) if phase == "clone" else 1)
+    try:
+        if phase in _PASSES:
+            last = min(now["index"] + _stretch(learner, phase, length, effort), length)
+            reached = _run(now, ledger, learner, phase, now["key"], last)
+        else:
+            reached = length
+            (_score if phase == "score" else _audit)(now, ledger, learner)
+    except OutOfStepsError:
+        if now["returns"] is None:
+            raise
+        now["phases"], now["cut_short"] = [], True
+        return "verify", horizon - 1
+    now["index"] = reached % length
+    if reached == length:
+        now["phases"], now["key"] = now["phases"][1:], ledger.next_key()
+        if phase == "forward":
+            _check_features(now, learner)
+    layer = (reached - 1) % horizon
+    return "verify" if phase == "audit" else phase, horizon - 1 - layer if phase == "backward" else layer
+
+
+def _stretch(learner: Learner, phase: str, length: int, effort: int) -> int:
+    shapes, sim = learner.shapes, learner.sim
+    states = {"clone": shapes.clone_batch, "verify": shapes.tested}.get(phase, shapes.rows)
+    draws = states * sim.num_actions * int(learner.config.least) / (sim.horizon if shapes.shared else 1)
+    each = _HOST_STEP if getattr(sim.env.value, "host", False) else sum(np.prod(x) for x, _ in learner.spec)
+    fits = (
+        _STRETCH_WORK
+        * (1 if jax.default_backend() == "cpu" else 64)
+        / (draws * (each + shapes.rows) * effort**2)
+    )
+    return int(max(fits, -(-length // _MOST_STRETCHES)))
+
+
+def _run(
+    now: Round, ledger: Ledger, learner: Learner, name: str, key: Array, last: int, pays: str = ""
+) -> int:
+    """One call to the device."""
+    state = state_of(now, learner)._replace(spent=StepCount.up_to(ledger.remaining))
+    watching = not (now["overflowed"] or pays)
+    stretch = Stretch(
+        np.int32(now["index"]), np.int32(last), np.bool_(watching) if name == "forward" else None
+    )
+    rest = {"forward": [now["fitted"]], "verify": [now["played"] and Episodes(**now["played"])]}.get(name, [])
+    state, reached = _PASSES[name](key, learner, learner.sim.replicated(state), stretch, *rest)
+    now["arrays"] = by_name(state)
+    count, reached, full, crowded = jax.device_get((state.spent, reached, *state.findings[:2]))
+    now["overflowed"] = bool((full | crowded).any())
+    if count.steps:
+        ledger.spend(pays or name, int(count.steps))
+    Fault.check(count.fault, int(count.fault_layer))
+    if count.starved:
+        raise OutOfStepsError
+    return int(reached)
+
+
+def _check_features(now: Round, learner: Learner) -> None:
+    """Let a class refuse features that it cannot work with."""
+    if (check := Traits.of(learner.values).check) is not None:
+        features, used = jax.device_get(_features(learner, state_of(now, learner)))
+        for layer in range(learner.sim.horizon):
+            check(features[layer][used[layer]], layer)
+
+
+@jax.jit
+def _features(learner: Learner, state: State) -> tuple[Array, Array]:
+    def one(layer: Array) -> tuple[Array, Array]:
+        rows = learner.rows(state, layer)
+        return learner.features(learner.values, rows.states, rows.legal.any(1), layer), rows.legal.any(1)
+
+    return jax.lax.map(one, np.arange(learner.sim.horizon, dtype=np.int32))
+
+
+def _score(now: Round, ledger: Ledger, learner: Learner) -> None:
+    sim, shapes = learner.sim, learner.shapes
+    play = functools.partial(
+        run_episodes, ledger, sim, learner.policy(state_of(now, learner)), shapes.episodes
+    )
+    steps = min(_SCORING_SHARE * (ledger.steps - now["began"]), ledger.remaining / 2)
+    first = play(shapes.kept)
+    batches = int(min(steps / sim.horizon, _MOST_EPISODES)) // shapes.episodes
+    if not np.ptp(first.returns):
+        batches = min(batches, 1 if shapes.deterministic or now["fitted"] is None else _AGREEING_BATCHES)
+    returns = np.concatenate([first.returns, *(play(shapes.kept).returns for _ in range(batches - 1))])
+    now["played"], now["returns"] = first._asdict(), returns.astype(np.float64)
+    low, high = np.asarray(now["arrays"]["bounds"])
+    now["arrays"]["bounds"] = np.array([min(low, returns.min()), max(high, returns.max())], np.float32)
+
+
+def _audit(now: Round, ledger: Ledger, learner: Learner) -> None:
+    """Make the forward pass again before trusting that one draw a pair was enough."""
+    found = jax.tree.map(np.array, findings(now))  # A copy, since the next pass takes the buffers.
+    if now["overflowed"] or found.failures.any() or found.noisy.any():
+        return
+    chunk, kept = learner.shapes.chunk, by_name({"findings": found})
+    allowance = min(_AUDIT_STEPS * (1 - found.drawn_pairs.sum() / _AUDIT_PAIRS), ledger.max_steps / 4)
+    steps = max((-(-found.drawn_pairs // chunk) * chunk).sum(), 1)
+    adding_none = dataclasses.replace(learner, config=dataclasses.replace(learner.config, limit=np.int32(0)))
+    try:
+        for _ in range(int(np.clip(allowance // steps, 1, _MOST_AUDITS))):
+            _run(now, ledger, adding_none, "forward", ledger.next_key(), learner.sim.horizon, pays="verify")
+            if (differs := findings(now).outcomes != found.outcomes).any():
+                kept["findings/noisy"] = differs
+                break
+    finally:
+        now["arrays"], now["overflowed"] = now["arrays"] | kept, False

@@ -1,0 +1,426 @@
+"""The sweep as an algorithm for the host loop: from each round's findings to the next plan, or a status."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, TypedDict
+
+import numpy as np
+
+from rvfs_jax.adaptation import classes, plans, rounds, verdict
+from rvfs_jax.adaptation.classes import Recipe
+from rvfs_jax.adaptation.pilot import Pilot, describe, look_closer, run_pilot, span
+from rvfs_jax.adaptation.plans import Settings
+from rvfs_jax.adaptation.verdict import Report
+from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status, untrained
+from rvfs_jax.algorithms.scoring import Score, run_episodes, shortfall
+from rvfs_jax.learners.sweep import Learner, Plan, configure
+from rvfs_jax.learners.sweep.config import memory_needed
+from rvfs_jax.policies.base import Policy, PolicyClass, observation_spec
+from rvfs_jax.policies.planner import Planner
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import Bundle, PyTree, to_device
+from rvfs_jax.values.base import Traits, ValueClass
+
+_STALL_STEPS, _STALL_FACTOR = 4_000_000, 12
+"""Without a budget from the caller, a run ends once it has spent this many steps, and this many times
+what it had spent when its return last rose."""
+
+_PATIENCE = 3
+"""Rounds without a rise for a class whose sizes can grow no further; twice that with a budget."""
+
+_LEADER_SHARE = 8
+"""The class with the best policy gets this many times the computing of each other one."""
+
+_PESSIMISM = 0.8
+"""`Regression.caution`, for as long as it helps."""
+
+_CONVERGED = Status.CONVERGED, "Every test passed along fresh episodes of the policy."
+
+
+class Attempt(TypedDict):
+    """The rounds of one class."""
+
+    name: str
+    trusted: bool  # see `classes.Choice`
+    eager: bool
+    plan: dict[str, Any] | None  # of its last round
+    lasting: rounds.Lasting | None
+    issue: str
+    cost: int  # of its last round
+    spent: int
+    top: float  # its best return
+    idle: int  # rounds at its largest size without a rise
+    misfits: int  # rounds running in which the class did not fit and the return did not rise
+    done: bool
+
+
+class Best(TypedDict):
+    """The round with the best return so far."""
+
+    name: str
+    score: list[Any]  # mean, standard error, episodes
+    policy: PyTree
+    values: PyTree
+    num_samples: int  # for its planner
+    shared: bool
+    estimate: float
+    issue: str
+
+
+class Search(TypedDict):
+    """A run of the sweep between two steps."""
+
+    pilot: Pilot | None
+    attempts: list[Attempt]
+    active: int  # the attempt whose round is under way
+    plan: dict[str, Any] | None
+    round: rounds.Round | None
+    best: Best | None
+    rose_at: int  # the ledger's steps when the return last rose beyond doubt
+    notes: list[str]
+    warnings: list[str]
+
+
+def new_search() -> Search:
+    return Search(
+        pilot=None, attempts=[], active=0, plan=None, round=None, best=None, rose_at=0, notes=[], warnings=[]
+    )
+
+
+def dimension(ledger: Ledger, sim: Simulator) -> int:
+    return sum(math.prod(shape) for shape, _ in observation_spec(ledger.key, sim))
+
+
+def learner_for(ledger: Ledger, recipe: Recipe, plan: Plan) -> Learner:
+    sim, config = recipe.problem.sim, configure(plan, recipe.problem)
+    return Learner(
+        sim, Bundle(recipe.values), Bundle(recipe.policies), config, spec=observation_spec(ledger.key, sim)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """See `RVFS`. With `gives_way`, the stream can follow, so a full core set is given up on sooner."""
+
+    values: ValueClass | None
+    policies: PolicyClass | None
+    settings: Settings
+    gives_way: bool = False
+
+    def recipe(self, name: str, pilot: Pilot | None, ledger: Ledger, sim: Simulator) -> Recipe:
+        family = classes.default(name, pilot) if self.values is None else self.values
+        return classes.recipe(ledger, sim, family, self.policies, pilot, self.settings.core_size)
+
+    def init(self, ledger: Ledger, sim: Simulator) -> Search:
+        recipe = self.recipe("Nearest", None, ledger, sim)
+        plan = plans.usual_plan(recipe, self.settings, exact=False, whole=False, deterministic=False)
+        fewest = max(min(16, plan.states), 0 if recipe.problem.pointwise else 4 * (plan.num_regression or 0))
+        plan = dataclasses.replace(plan, states=fewest, clone_episodes=self.settings.clone_episodes or 16)
+        plans.refuse_memory(memory_needed(plan, recipe.problem), recipe.problem)
+        return new_search()
+
+    def step(self, state: Search, ledger: Ledger, sim: Simulator) -> tuple[Search, Info]:
+        if state["pilot"] is None:
+            state["pilot"] = pilot = run_pilot(ledger, sim, dimension(ledger, sim))
+            run = Searcher(self, state, ledger, sim, pilot)
+            run.choose_classes()
+            choice = f" It chose {state['attempts'][0]['name']}." if self.values is None else ""
+            state["notes"].append(f"The pilot found that {describe(pilot)}.{choice}")
+            return state, Info("pilot")
+        return state, Searcher(self, state, ledger, sim, state["pilot"]).step()
+
+    def outcome(self, state: Search, ledger: Ledger, sim: Simulator) -> Outcome:
+        best, notes = state["best"], list(state["notes"])
+        if best is None:
+            name = (
+                state["attempts"][0]["name"]
+                if state["attempts"]
+                else self.recipe("Nearest", None, ledger, sim).name
+            )
+            return untrained(ledger, sim, name)._replace(notes=tuple(notes), schedule="sweep")
+        recipe = self.recipe(best["name"], state["pilot"], ledger, sim)
+        if len(tried := [attempt["name"] for attempt in state["attempts"] if attempt["plan"]]) > 1:
+            notes.append(f"Of {', '.join(tried)}, the best return on fresh episodes came from {recipe.name}.")
+        policy = Policy.of(ledger.key, sim, recipe.policies, best["policy"])
+        said = {"notes": tuple(notes), "warnings": tuple(state["warnings"])}
+        return Outcome(policy, _planner(recipe, best), recipe.name, schedule="sweep", **said)  # type: ignore[arg-type]
+
+
+def _planner(recipe: Recipe, best: Best) -> Planner:
+    sim, params = recipe.problem.sim.for_users(), to_device(best["values"])
+    return Planner(sim, Bundle(recipe.values), params, best["num_samples"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Searcher:
+    """The work of one step."""
+
+    sweep: Sweep
+    state: Search
+    ledger: Ledger
+    sim: Simulator
+    pilot: Pilot
+
+    def recipe(self, name: str) -> Recipe:
+        return self.sweep.recipe(name, self.pilot, self.ledger, self.sim)
+
+    def tolerance(self, score: Score) -> float:
+        return verdict.tolerance(self.pilot, self.sweep.settings.epsilon, score)
+
+    def choose_classes(self) -> None:
+        named = None if self.sweep.values is None else type(self.sweep.values).__name__
+        blank = {"plan": None, "lasting": None, "issue": "", "cost": 0, "spent": 0, "top": -math.inf}
+        self.state["attempts"] = [
+            Attempt(**choice._asdict(), **blank, idle=0, misfits=0, done=False)  # type: ignore[typeddict-item]
+            for choice in classes.order(named, self.pilot, dimension(self.ledger, self.sim))
+        ]
+
+    def first_plan(self, attempt: Attempt, vast: bool = False) -> Plan:
+        return plans.first_plan(
+            self.recipe(attempt["name"]), self.pilot, self.sweep.settings, self.ledger, vast
+        )
+
+    def begin(self, attempt: Attempt, plan: Plan | None = None) -> tuple[None, str]:
+        """Begin this class's next round, or with no plan its first."""
+        state, best = self.state, self.state["best"]
+        plan = plan or self.first_plan(attempt)
+        # Each layer's share of the loss allowed, with a margin since only an estimate of it is known.
+        allowed = 0.0 if best is None else self.tolerance(Score(*best["score"])) / (8 * self.sim.horizon)
+        plan = dataclasses.replace(plan, tolerance=allowed)
+        learner = learner_for(self.ledger, self.recipe(attempt["name"]), plan)
+        last, bounds = (
+            None if plan.first else attempt["lasting"],
+            (self.pilot["lowest"], self.pilot["highest"]),
+        )
+        state["active"] = [other is attempt for other in state["attempts"]].index(True)
+        state["plan"], state["round"] = (
+            dataclasses.asdict(plan),
+            rounds.begin(self.ledger, learner, last, bounds),
+        )
+        return None, ""
+
+    def step(self) -> Info:
+        state = self.state
+        if not state["attempts"]:
+            self.choose_classes()
+        if state["round"] is None:
+            self.begin(state["attempts"][0])
+        assert state["round"] is not None and state["plan"] is not None
+        now, plan, attempt = state["round"], Plan(**state["plan"]), state["attempts"][state["active"]]
+        recipe = self.recipe(attempt["name"])
+        learner = learner_for(self.ledger, recipe, plan)
+        phase, layer = rounds.advance(now, self.ledger, learner, recipe.effort)
+        info = Info(phase, layer, rounds.core_sizes(now, self.sim.horizon)[layer])
+        if now["overflowed"] and not plan.shared and rounds.findings(now).crowded.any():
+            self.pilot["exact"], state["round"], state["attempts"] = False, None, []
+            state["notes"].append("Too few observations repeated for a table, so they count as noisy.")
+            look_closer(self.pilot, self.ledger, self.sim, dimension(self.ledger, self.sim))
+        return info if now["phases"] else self.end_round(now, learner, plan, attempt, info)
+
+    def end_round(
+        self, now: rounds.Round, learner: Learner, plan: Plan, attempt: Attempt, info: Info
+    ) -> Info:
+        report = self.report(now, plan, attempt)
+        found, score = report.found, report.score
+        if found.noisy.any() and not now["cut_short"]:
+            self.keep(now, learner, attempt, report, "shortfall")
+            self.pilot["deterministic"], self.pilot["rare"] = False, True
+            self.state["notes"].append(
+                f"A pair at layer {found.noisy.argmax()} gave two different draws, so each now gets several."
+            )
+            self.begin(attempt)
+            return info
+        pessimism = self.pessimism(attempt, report)
+        issue = verdict.failed_test(self.pilot, report) or "shortfall" * now["cut_short"]
+        if plan.pessimism and not pessimism:
+            issue = issue or "estimate"  # Low values agree with a poor policy too easily.
+        if not self.keep(now, learner, attempt, report, issue):
+            issue = issue or "beaten"
+        sizes = rounds.core_sizes(now, self.sim.horizon)
+        typical = int(found.drawn_pairs.sum() / (1 if plan.shared else self.sim.horizon))
+        self.update(attempt, report, issue, self.ledger.steps - now["began"])
+        plan = dataclasses.replace(plan, typical=typical, held=max(sizes), pessimism=pessimism)
+        attempt["plan"], attempt["lasting"] = dataclasses.asdict(plan), rounds.lasting(now, learner)
+        self.state["round"] = None
+        record = {
+            "return_mean": score.mean,
+            "return_stderr": score.stderr,
+            "values": attempt["name"],
+            "core_pairs": sizes,
+            "widths": found.widths.tolist(),
+            "core_size": plan.states,
+            "num_samples": plan.least,
+            "value_estimate": report.estimate,
+            "shortfall": float(found.shortfall.sum()),
+            "failed": issue or None,
+        }
+        status, message = self.out_of_steps() if now["cut_short"] else self.carry_on()
+        if status not in (None, Status.CONVERGED):
+            self.compare_planner()
+        return info._replace(round=record, status=status, message=message)
+
+    def report(self, now: rounds.Round, plan: Plan, attempt: Attempt) -> Report:
+        pilot, returns, found = self.pilot, now["returns"], rounds.findings(now)
+        assert returns is not None and now["played"] is not None
+        pilot["lowest"] = min(pilot["lowest"], float(returns.min()))
+        pilot["highest"] = max(pilot["highest"], float(returns.max()))
+        score, compared = Score.of(returns), now["played"]["live"].shape[1]
+        blind = not plan.exact and pilot["moves"] and self.sim.horizon > 1
+        if blind:
+            sees = (
+                attempt["trusted"]
+                if self.recipe(attempt["name"]).problem.pointwise
+                else found.core_pairs[1] > 1
+            )
+            proved = self.state["active"] > 0 and score.mean > pilot["random_return"] + span(pilot) / 2
+            blind = not (sees or (proved and verdict.is_flawless(pilot, plan.epsilon, score)))
+        estimate = float(found.estimate[0]) + score.mean - float(returns[:compared].mean())
+        return Report(plan, found, score, estimate, compared, blind)
+
+    def pessimism(self, attempt: Attempt, report: Report) -> float:
+        """How far the next round's values should lean low between core states.
+
+        Averaging over neighbours leaks value through walls. That shows as an estimate far above the
+        return. Leaning low also slows the spread of true value, so it is kept only while the return holds.
+        """
+        plan, score = report.plan, report.score
+        if plan.pessimism:
+            return _PESSIMISM * (score.mean >= attempt["top"] - self.tolerance(score))
+        interpolates = not plan.exact or (plan.deterministic and report.found.full.any())
+        hopeful = report.estimate - score.mean > span(self.pilot) / 8 + 3 * score.stderr
+        return _PESSIMISM * bool(interpolates and hopeful and self.recipe(attempt["name"]).problem.pointwise)
+
+    def keep(self, now: rounds.Round, learner: Learner, attempt: Attempt, report: Report, issue: str) -> bool:
+        """Keep this round's policy, unless an earlier one is better."""
+        best, plan, score = self.state["best"], report.plan, report.score
+        before, allowed = Score(*best["score"]) if best else Score(-math.inf, 0, 0), self.tolerance(score)
+        if score.mean - before.mean > 2 * math.hypot(score.stderr, before.stderr) + allowed / 4:
+            self.state["rose_at"] = self.ledger.steps
+        if best and not verdict.replaces(report, issue, before, best["issue"], allowed):
+            return False
+        arrays = rounds.state_of(now, learner)
+        draws = self.sweep.settings.num_samples or (
+            1 if plan.deterministic else int(np.clip(plan.most, 8, 256))
+        )
+        self.state["best"] = Best(
+            name=attempt["name"],
+            score=list(score),
+            policy=arrays.policy,
+            values=arrays.values,
+            num_samples=draws,
+            shared=plan.shared,
+            estimate=report.estimate,
+            issue=issue,
+        )
+        return True
+
+    def update(self, attempt: Attempt, report: Report, issue: str, cost: int) -> None:
+        """Bring a class's record up to date, and decide whether it gets another round."""
+        plan, score, last = report.plan, report.score, attempt["plan"]
+        stuck = last is not None and (last["states"], last["least"]) == (plan.states, plan.least)
+        rose = score.mean > attempt["top"] + 2 * score.stderr + self.tolerance(score)
+        misfit = (issue == "blind" and not rose) or (issue == "residual" and not (rose and last))
+        attempt["idle"] = attempt["idle"] + 1 if stuck and not rose else 0
+        attempt["misfits"] = attempt["misfits"] + 1 if misfit else 0
+        attempt["issue"], attempt["top"] = issue, max(attempt["top"], score.mean)
+        attempt["cost"], attempt["spent"] = cost, attempt["spent"] + cost
+        patience = (
+            2 * _PATIENCE
+            if self.ledger.patient
+            else 1
+            if self.sweep.gives_way and issue == "full"
+            else _PATIENCE
+        )
+        # More draws cannot mend a class that is too poor, though a class that learns its features may gain.
+        misfits = _PATIENCE if self.recipe(attempt["name"]).effort > 1 else 2
+        attempt["done"] = not issue or attempt["idle"] >= patience or attempt["misfits"] >= misfits
+
+    def carry_on(self) -> tuple[Status | None, str]:
+        """Begin the next round, or say why there is none."""
+        attempts, best, ledger = self.state["attempts"], self.state["best"], self.ledger
+        assert best is not None
+        leader = next((attempt for attempt in attempts if attempt["name"] == best["name"]), attempts[0])
+        untried = [attempt for attempt in attempts if not attempt["plan"]]
+        if not best["issue"]:
+            sure = leader["trusted"] and verdict.is_flawless(
+                self.pilot, self.sweep.settings.epsilon, Score(*best["score"])
+            )
+            rivals = [attempt for attempt in untried if attempt["eager"] and not sure]
+            return self.begin(rivals[0]) if rivals and ledger.remaining >= 2 * ledger.steps else _CONVERGED
+        stalled = (
+            ledger.steps > max(_STALL_STEPS, _STALL_FACTOR * self.state["rose_at"]) and not ledger.patient
+        )
+        running = [attempt for attempt in attempts if attempt["plan"] and not attempt["done"]]
+        work = {a["name"]: a["spent"] * self.recipe(a["name"]).effort for a in attempts if a["plan"]}
+        for attempt in untried:
+            # A new class gets its turn when nothing else helps, or once it is cheap beside the work so far.
+            plan = self.first_plan(attempt)
+            cost = 2 * self.sim.horizon * plan.states * self.sim.num_actions * plan.least
+            cheap = sum(work.values()) >= cost * self.recipe(attempt["name"]).effort * (
+                1 if attempt["eager"] else 2
+            )
+            if (stalled or not running or best["issue"] == "blind" or cheap) and cost <= ledger.remaining:
+                return self.begin(attempt, plan)
+        if stalled or not running:
+            return self.give_up(best)
+        for attempt in sorted(running, key=lambda a: work[a["name"]] * (1 if a is leader else _LEADER_SHARE)):
+            if (plan_ := self.next_plan(attempt)) is not None:
+                return self.begin(attempt, plan_)
+        return self.out_of_steps()
+
+    def next_plan(self, attempt: Attempt) -> Plan | None:
+        assert attempt["plan"] is not None
+        plan, problem = Plan(**attempt["plan"]), self.recipe(attempt["name"]).problem
+        if (
+            plan.shared
+            and attempt["issue"] == "full"
+            and (plan.states >= plan.core_size or not self.pilot["whole"])
+        ):
+            # No one table will hold every state. A core set for each layer follows those that matter there.
+            return self.first_plan(attempt, vast=True)
+        return plans.next_plan(
+            plan, attempt["issue"], attempt["cost"], problem, self.sweep.settings, self.ledger
+        )
+
+    def give_up(self, best: Best) -> tuple[Status, str]:
+        status, remedy = (
+            Status.CORE_FULL if best["issue"] == "full" else Status.STALLED,
+            verdict.REMEDIES[best["issue"]],
+        )
+        if best["issue"] in verdict.MISFITS:
+            status = Status(Traits.of(self.recipe(best["name"]).values).misfit_status)
+        if best["shared"] and best["issue"] != "full":
+            remedy += (
+                " Draws were shared across layers: if time matters, set stationary=False (--no-stationary)."
+            )
+        return status, f"The run did not converge, and its return has stopped rising. {remedy}"
+
+    def out_of_steps(self) -> tuple[Status, str]:
+        if self.state["best"] and not self.state["best"]["issue"]:
+            return _CONVERGED
+        return Status.STEP_BUDGET, (
+            f"The run did not converge: its next round would pass the budget of {self.ledger.max_steps:,} "
+            "simulator steps. Raise max_steps (--max-steps)."
+        )
+
+    def compare_planner(self) -> None:
+        """If the values promise far more than the policy gets, see whether the planner really gets it."""
+        best, ledger, sim = self.state["best"], self.ledger, self.sim
+        assert best is not None
+        score = Score(*best["score"])
+        if best["estimate"] - score.mean <= max(span(self.pilot) / 10, 3 * score.stderr):
+            return
+        planner, steps = (
+            _planner(self.recipe(best["name"]), best),
+            min(ledger.remaining, max(ledger.steps // 10, 20_000)),
+        )
+        episodes = (
+            min(steps // (sim.horizon * (1 + planner.steps_per_call)), 64)
+            // sim.num_devices
+            * sim.num_devices
+        )
+        if episodes >= 8:
+            planned = Score.of(run_episodes(ledger, sim, planner, episodes).returns)
+            self.state["warnings"] = list(filter(None, [shortfall(score, planned)]))

@@ -1,0 +1,32 @@
+"""New keys from old, in few operations.
+
+XLA copies the generator's rounds into every consumer of a key, so a chain of `split` and `fold_in` was most
+of what a round had to compile. JAX's generators are counter-based, and give independent streams for any
+distinct keys. So a cheap scramble is enough here, and the generator runs only where numbers are drawn.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from rvfs_jax.features import scramble
+from rvfs_jax.protocol import is_key
+
+
+@jax.jit
+def fork(key: Array, index: ArrayLike) -> Array:
+    """A key for each entry of `index`. Distinct indices give distinct keys."""
+    words = jax.random.key_data(key)
+    # Two Feistel rounds, with the index in the first. The constant keeps zeros from staying zeros.
+    first = words[0] + scramble(words[-1] + jnp.asarray(index).astype(jnp.uint32) + np.uint32(0x9E3779B9))
+    mixed = jnp.where(np.arange(len(words)) == 0, first[..., None], words + scramble(first)[..., None])
+    return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(key)) if is_key(key) else mixed
+
+
+def forks(key: Array, count: int) -> Array:
+    """`[count]` keys, in place of `jax.random.split`."""
+    return fork(key, np.arange(count, dtype=np.uint32))

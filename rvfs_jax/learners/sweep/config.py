@@ -1,0 +1,241 @@
+"""What a round is asked to do, and the shapes and numbers that follow from it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import Bundle, nbytes
+from rvfs_jax.values.base import Traits, ValueClass, passing_width
+
+_START_DRAWS = 8192
+"""Start states cost no step, so a table draws enough to meet every one of a few hundred."""
+
+_SPARE = 1 / 4
+"""Room beyond a plan's states, as a share of them, for the pairs that fail along the policy's episodes."""
+
+_CLONE_BATCH, _EXAMPLES_A_FEATURE = 4096, 8
+"""A class that can blend fits is cloned this many episodes at a time, or more if it has many features."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices behind one round. It is JSON, and `adaptation` makes each from the last."""
+
+    deterministic: bool  # one draw serves a pair
+    exact: bool  # equal observations are merged
+    shared: bool  # one core set and its draws serve every layer
+    direct: bool  # the policy is fitted to the core states' own backups, with no cloning pass
+    states: int  # regression states at a layer
+    core_size: int  # the most that a core set may ever hold
+    draws: int  # for each pair in the width test, where observations are noisy
+    least: int  # draws for every backup
+    most: int  # draws for a backup whose rank is in doubt
+    clone_episodes: int
+    epsilon: float
+    resolution: float  # scaled states this close count as one
+    tolerance: float = 0.0  # the loss at one state that is not worth more draws
+    pessimism: float = 0.0  # `Regression.caution`
+    num_regression: int | None = None
+    num_test: int | None = None
+    fixed_start: bool = False
+    first: bool = True  # no round has come before
+    typical: int = 0  # pairs at a layer in the last round
+    held: int = 0  # the largest core set after the last round
+
+
+class Problem(NamedTuple):
+    """What shapes must know of the simulator, the class and the machine."""
+
+    sim: Simulator
+    state_bytes: int
+    dimension: int  # of the class's features
+    pointwise: bool  # the class chooses single draws
+    blends: bool  # the policy class can join fits to separate examples
+    memory: int
+    max_steps: int
+
+    @staticmethod
+    def of(key: Array, sim: Simulator, values: ValueClass, policies: Any, memory: int, steps: int) -> Problem:
+        state, features = _example.eval_shape(key, sim, Bundle(values))
+        if getattr(features, "ndim", None) != 1:
+            raise ValueError(
+                f"{type(values).__name__}.features must return one vector, not {features}. Flatten it."
+            )
+        traits = Traits.of(values).pointwise, Traits.of(policies).blend is not None
+        return Problem(sim, nbytes(state), features.size, *traits, memory, steps)
+
+    @property
+    def draw_bytes(self) -> int:
+        return self.state_bytes + 4 * self.dimension
+
+
+@jax.jit
+def _example(key: Array, sim: Simulator, values: Bundle[Any]) -> tuple[Any, Array]:
+    state = sim.init(key)
+    return state, values.value.features(sim.observe(state), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The part of a `Config` that a compiled round is specific to."""
+
+    deterministic: bool
+    exact: bool
+    shared: bool
+    direct: bool
+    keeps_states: bool  # a core set holds its pairs' next states, in place of the pairs
+    keeps_draws: bool  # the test's draws serve the fit too
+    contested: bool  # a backup may get more draws than the test gave it
+    rows: int  # M: room for regression states at a layer
+    pairs: int  # room in a core set
+    draws: int  # n: for each pair in the test
+    pool: int  # room for the next states of a layer's draws
+    chunk: int  # draws made at once in a test
+    backup_chunk: int  # and in a backup
+    block: int  # values predicted at once
+    clone_batch: int
+    episodes: int  # scored at once
+    kept: int  # of those, how many keep their states
+    tested: int  # and how many are tested
+    test_draws: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A round's shapes, and scalars that can change without a new compilation."""
+
+    shapes: Shapes = dataclasses.field(metadata={"static": True})
+    epsilon: Any
+    passing: Any  # the width that passes, in radii
+    resolution: Any
+    tolerance: Any
+    pessimism: Any
+    limit: Any  # regression states that the test may fill
+    least: Any
+    most: Any
+    starts: Any  # start states to draw
+    clone_batches: Any
+    clone_draws: Any
+    contenders_only: Any  # cloning draws only the actions that won somewhere
+
+
+def power_below(x: float) -> int:
+    """The largest power of two up to `x`, and at least 1."""
+    return 1 << (max(int(x), 1).bit_length() - 1)
+
+
+def _rows(plan: Plan, problem: Problem) -> int:
+    if not (plan.exact or problem.pointwise):
+        return problem.sim.round_up(plan.states)
+    return max(min(int(max(plan.states, plan.held) * (1 + _SPARE)), plan.core_size), plan.held, 1)
+
+
+def _clone_batch(plan: Plan, problem: Problem) -> int:
+    most = (
+        max(_CLONE_BATCH, _EXAMPLES_A_FEATURE * problem.dimension) if problem.blends else plan.clone_episodes
+    )
+    return problem.sim.round_up(-(-plan.clone_episodes // -(-plan.clone_episodes // most)))
+
+
+def _pool(plan: Plan, rows: int, actions: int, draws: int) -> int:
+    if plan.exact:
+        return rows * (actions + 1) if plan.deterministic else rows * max(2 * actions, 4)
+    return rows * actions * draws
+
+
+def memory_needed(plan: Plan, problem: Problem) -> int:
+    """Bytes that a round cannot do without. Kept draws come on top, and only while there is room."""
+    sim, rows = problem.sim, _rows(plan, problem)
+    fitted = 16 * problem.dimension * (1 if plan.exact or problem.pointwise else 0.5)
+    pool = _pool(plan, rows, sim.num_actions, min(plan.least, plan.draws))
+    cloning = 0 if plan.direct else _clone_batch(plan, problem)
+    return int(
+        rows * ((1 if plan.shared else sim.horizon) * problem.state_bytes + sim.horizon * fitted)
+        + pool * (3 * problem.draw_bytes + 200)
+        + cloning * 3 * (problem.draw_bytes + 64 * sim.num_actions)
+    )
+
+
+def _shapes(plan: Plan, problem: Problem) -> Shapes:
+    sim, rows, actions = problem.sim, _rows(plan, problem), problem.sim.num_actions
+    layers, keeps_states = 1 if plan.shared else sim.horizon, plan.exact or problem.pointwise
+    fills_devices = (2048 if jax.default_backend() == "cpu" else 65536) * sim.num_devices
+    widest = power_below(min(fills_devices, problem.memory // (16 * (problem.draw_bytes + 4 * rows))))
+    if plan.exact:  # The number of pairs is not known, so chunks are small enough to waste little.
+        room = power_below(problem.memory // (64 * layers * rows * actions))
+        draws = 1 if plan.deterministic else min(plan.least, room)
+        smallest = 16 if plan.deterministic else 64
+        chunk = backup_chunk = power_below(np.clip(plan.typical * draws // 16, smallest, max(widest, 16)))
+        tested, test_draws = (
+            max(4, plan.typical // (16 * actions)),
+            2 if plan.deterministic else min(draws, 32),
+        )
+    else:
+        draws = test_draws = min(plan.least, plan.draws)
+        tested = int(np.clip(plan.states // (4 if problem.pointwise else 8), 1, 64 if plan.direct else 32))
+        chunk = min(tested * actions, max(widest // draws, 1)) * draws
+        backup_chunk = min(plan.states * draws * power_below(plan.least // (2 * draws)), widest)
+    if plan.deterministic and plan.fixed_start:
+        episodes, tested = int(np.clip(power_below(problem.max_steps // (64 * sim.horizon)), 2, 8)), 1
+    else:
+        episodes = min(128, max(power_below(problem.max_steps // (8 * sim.horizon)), 8))
+    pool = _pool(plan, rows, actions, draws)
+    kept_bytes = layers * (4 * pool * problem.dimension + 8 * rows * actions * draws)
+    pairs = max(min(rows // (plan.num_regression or 3), plan.core_size), plan.held, 1)
+    return Shapes(
+        *(plan.deterministic, plan.exact, plan.shared, plan.direct, keeps_states),
+        keeps_draws=plan.shared or kept_bytes <= problem.memory // 4,
+        contested=plan.most > test_draws,
+        rows=rows,
+        pairs=rows if keeps_states else pairs,
+        draws=draws,
+        pool=pool,
+        chunk=sim.round_up(chunk),
+        backup_chunk=sim.round_up(backup_chunk),
+        block=power_below(min(max(widest, 256), 4096 * 256 // rows) if widest <= 2048 else widest),
+        clone_batch=0 if plan.direct else _clone_batch(plan, problem),
+        episodes=sim.round_up(episodes),
+        kept=min(episodes, power_below(problem.memory // (8 * sim.horizon * problem.state_bytes))),
+        tested=plan.num_test or min(tested, episodes),
+        test_draws=test_draws,
+    )
+
+
+def configure(plan: Plan, problem: Problem) -> Config:
+    shapes = _shapes(plan, problem)
+    return Config(
+        shapes,
+        epsilon=np.float32(plan.epsilon),
+        passing=np.float32(passing_width(plan.epsilon)),
+        resolution=np.float32(plan.resolution),
+        tolerance=np.float32(plan.tolerance),
+        pessimism=np.float32(plan.pessimism),
+        limit=np.int32(min(plan.states, shapes.pairs)),
+        least=np.int32(plan.least),
+        most=np.int32(plan.most),
+        starts=np.int32(shapes.pool if not plan.exact else 1 if plan.fixed_start else _START_DRAWS),
+        clone_batches=np.int32(0 if plan.direct else -(-plan.clone_episodes // shapes.clone_batch)),
+        clone_draws=np.int32(min(plan.least, 64) if plan.exact else max(plan.least // 4, 1)),
+        contenders_only=np.bool_(plan.first and not plan.exact),
+    )
+
+
+def steps_of_a_round(config: Config, sim: Simulator) -> tuple[int, int]:
+    """The simulator steps that a round is sure to need, and a bound on all that it can use."""
+    s, most, actions = config.shapes, int(config.most), sim.num_actions
+    padding = (most.bit_length() + 2) * s.backup_chunk
+    test = s.rows * (actions * s.draws + 1) // (sim.horizon if s.shared else 1) + s.chunk + 1
+    fit = 0 if s.shared else s.rows * (actions * (most - s.draws * s.keeps_draws) + most) + padding
+    walkers = int(config.clone_batches) * s.clone_batch
+    verify = s.tested * actions * max(s.test_draws, most) + s.chunk + padding
+    # How many states a table will meet is not known, so only one at each layer is sure.
+    sure = (actions * s.draws + s.chunk if s.exact else test) + walkers + s.episodes
+    bound = test + fit + walkers * (actions * int(config.clone_draws) + 3) + s.episodes + verify
+    return sim.horizon * min(sure, bound), sim.horizon * bound

@@ -1,0 +1,157 @@
+"""The forward pass: test every action of a layer's regression states, and add the pairs that fail."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rvfs_jax.features import same
+from rvfs_jax.kernels import CoreSet
+from rvfs_jax.kernels.keys import fork, forks
+from rvfs_jax.kernels.pairs import map_first, marked_first, step_each
+from rvfs_jax.learners.sweep.pool import NO_ROOM, Pool
+from rvfs_jax.learners.sweep.state import State
+from rvfs_jax.learners.sweep.sweep import Sweep, from_previous, note
+from rvfs_jax.protocol import Fault, all_finite
+from rvfs_jax.pytrees import PyTree, put, take
+from rvfs_jax.values.base import Candidates, Selection
+from rvfs_jax.values.selection import select
+
+_START_BATCH = 256
+
+
+def begin(key: Array, sweep: Sweep, state: State) -> State:
+    """Clear the last round's findings, and offer start states to the first layer. They cost no step."""
+    sim, shapes, pool = sweep.sim, sweep.shapes, state.pool.cleared()
+    batch = min(_START_BATCH, shapes.pool)
+    if shapes.shared:  # The pool must know the states that the core set holds already.
+        rows = sweep.rows(state, 0)
+        seen = jax.vmap(lambda x: sweep.see(x, sim.observe(x), 0))(rows.states)
+        pool = pool.add(seen, rows.legal.any(1), rows.pairs)[0]
+
+    def one(key: Array) -> PyTree:
+        start = sim.init(key)
+        return sweep.see(start, sim.observe(start), 0), sim.live(start), all_finite(sim.observe(start))
+
+    def offer(index: Array, carry: tuple[Pool, Array]) -> tuple[Pool, Array]:
+        seen, live, finite = jax.vmap(one)(forks(fork(key, index), batch))
+        places = jnp.minimum(index * batch, shapes.pool - batch) + jnp.arange(batch, dtype=jnp.int32)
+        return carry[0].add(seen, live, places)[0], carry[1] & finite.all()
+
+    offered, finite = jax.lax.fori_loop(0, (sweep.config.starts + batch - 1) // batch, offer, (pool, True))
+    return state._replace(
+        pool=offered._replace(used=offered.used & ~pool.used),
+        findings=jax.tree.map(jnp.zeros_like, state.findings),
+        spent=state.spent.with_fault((~finite).astype(jnp.int32), Fault.AT_START),
+    )
+
+
+def test(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -> State:
+    """Add what fails among the draws that lead to this layer, then draw every action from its states.
+
+    `fitted` is the last round's values, with their confidence sets, or None before the first.
+    """
+    shapes, (adding, drawing) = sweep.shapes, forks(key, 2)
+    state = _add_all(sweep, state, layer) if shapes.shared else _add(adding, sweep, state, fitted, layer)
+    rows = sweep.rows(state, layer)
+    wanted = rows.legal & (state.depths == layer)[:, None] if shapes.shared else rows.legal
+    pool = (
+        state.pool._replace(used=jnp.zeros_like(state.pool.used)) if shapes.shared else state.pool.cleared()
+    )
+    state, pool, draws, outcomes = sweep.draw(drawing, state, layer, rows.states, wanted, pool, shapes.draws)
+    crowded = (draws.rows == NO_ROOM).any() & (layer + 1 < sweep.sim.horizon)
+    if state.kept is not None:
+        if shapes.shared:
+            old, new = take(state.kept, 0), wanted[..., None]
+            draws = draws._replace(
+                rewards=jnp.where(new, draws.rewards, old.rewards), rows=jnp.where(new, draws.rows, old.rows)
+            )
+        state = state._replace(kept=put(state.kept, sweep.slot(layer), draws))
+    found = {"crowded": crowded, "outcomes": outcomes, "drawn_pairs": wanted.sum()}
+    return note(state._replace(pool=pool), layer, **found)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _select(key: Array, values: Any, candidates: Candidates, capacity: int, *rest: PyTree) -> Selection:
+    return select(key, values.value, candidates, capacity, *rest)
+
+
+def cover(key: Array, sweep: Sweep, state: State, previous: PyTree) -> Selection:
+    """A few of the pool's draws, such that all the others would pass the test against them."""
+    shapes, config = sweep.shapes, sweep.config
+    draws = _grouped(state.pool, 1 if shapes.exact else shapes.draws)
+    candidates = Candidates(*draws, config.passing, config.resolution)
+    return _select(
+        key, sweep.value_class, candidates, shapes.pairs, config.limit, sweep.radius(state), previous
+    )
+
+
+def _grouped(pool: Pool, draws: int) -> tuple[Array, Array]:
+    return pool.seen.features.reshape(len(pool.used) // draws, draws, -1), pool.used.reshape(-1, draws)
+
+
+def _add(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -> State:
+    shapes, (covering, drawing) = sweep.shapes, forks(key, 2)
+    core, before = take(state.core, layer), jnp.maximum(layer - 1, 0)
+    found = from_previous(functools.partial(cover, covering, sweep, state), sweep.values, state.frames, layer)
+    failing = offered = jnp.arange(shapes.pairs) < found.size
+    if fitted is not None:
+        draws = take(_grouped(state.pool, 1 if shapes.keeps_states else shapes.draws), found.chosen)
+        params = take(fitted, layer)
+        widths = map_first(lambda x: sweep.width(state, params, *x), draws, found.size, shapes.block)
+        failing &= (widths > 1) | (core.size == 0)
+        if shapes.exact:  # `fitted` knows nothing of the states that `verify` added after it.
+            names = take(state.pool.seen.names, found.chosen)
+            failing &= ~(same(names, sweep.names(core.states)) & core.mask).any(1)
+    state = state._replace(frames=put(state.frames, layer, found.frame))
+    if shapes.keeps_states:
+        core, full = _add_states(sweep, state, core, found, offered, failing)
+    else:
+        sources, actions = jnp.divmod(found.chosen, sweep.sim.num_actions)
+        core = core.add(take(state.regression, (before, sources)), actions, failing)
+        # The start law is one pair, whatever its draws look like.
+        core = core._replace(size=jnp.where(layer == 0, 1, core.size))
+        full, state = (
+            (found.full | core.overflowed) & (layer > 0),
+            _redraw(drawing, sweep, state, core, layer),
+        )
+    core = core._replace(overflowed=jnp.array(False))
+    return note(state._replace(core=put(state.core, layer, core)), layer, full=full)
+
+
+def _add_states(
+    sweep: Sweep, state: State, core: CoreSet, found: Selection, offered: Array, failing: Array
+) -> tuple[CoreSet, Array]:
+    """Those that fail come first. Noisy ones that pass then fill the plan, since they average out noise."""
+    order = marked_first(failing)
+    failing, offered, places = failing[order], offered[order], core.size + jnp.arange(len(order))
+    planned = places < sweep.config.limit
+    wanted = failing & (planned | ~found.full) | (offered & planned & (not sweep.shapes.exact))
+    core = core.add(take(state.pool.seen.states, found.chosen[order]), jnp.zeros_like(order), wanted)
+    return core, found.full | (core.overflowed & sweep.shapes.exact)
+
+
+def _redraw(key: Array, sweep: Sweep, state: State, core: CoreSet, layer: Array) -> State:
+    """Share the regression states out among the pairs. They are fresh, so none was picked for its noise."""
+    sim, rows = sweep.sim, sweep.shapes.rows
+    owners = jnp.arange(rows) % jnp.maximum(core.size, 1)
+    moving, starting = forks(key, 2)
+    sources, actions = take((core.states, core.actions), owners)
+    moved, count = step_each(
+        moving, sim, state.spent, layer - 1, sources, actions, (layer > 0) & (core.size > 0)
+    )
+    moved = jax.lax.cond(layer == 0, lambda: jax.vmap(sim.init)(forks(starting, rows)), lambda: moved)
+    return state._replace(regression=put(state.regression, layer, moved), spent=count)
+
+
+def _add_all(sweep: Sweep, state: State, layer: Array) -> State:
+    """A shared core set is a table, so every state that is new to the pool fails."""
+    old, pool = take(state.core, 0), state.pool
+    core = old.add(pool.seen.states, jnp.zeros(len(pool.used), jnp.int32), pool.used)
+    depths = jnp.where(core.mask & ~old.mask, layer, state.depths)
+    state = note(state, layer, full=core.overflowed)
+    return state._replace(core=put(state.core, 0, core._replace(overflowed=jnp.array(False))), depths=depths)

@@ -1,0 +1,75 @@
+"""`learner`: a run as pure functions."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.adaptation import plans
+from rvfs_jax.adaptation.sweep import Sweep, learner_for
+from rvfs_jax.algorithms.base import Ledger
+from rvfs_jax.algorithms.rvfs import RVFS
+from rvfs_jax.checks import check_shapes
+from rvfs_jax.learners import stream, sweep
+from rvfs_jax.learners.sweep.config import memory_needed, steps_of_a_round
+from rvfs_jax.policies.base import observation_spec
+from rvfs_jax.protocol import Environment, Simulator
+from rvfs_jax.run.training import DEFAULT_MEMORY, whole
+
+
+def learner(
+    env: Environment, algorithm: RVFS, *, max_steps: int, memory: int = DEFAULT_MEMORY
+) -> stream.Learner | sweep.Learner:
+    """A run as pure functions, for use inside your own `jit`, `vmap` and `scan`.
+
+    `init(key)` gives a state, `step(key, state)` gives the next one and an `info`, and `policy(state)` the
+    executable policy. Call `step` `iterations` times. Nothing is stored, and nothing is raised once the run
+    is under way: a NaN from the simulator sets `info.fault`.
+
+    Args:
+        env: the environment. Its `step` must be JAX code.
+        algorithm: `RVFS(schedule="stream")`, or `RVFS(schedule="sweep", values=...)`. There is no pilot,
+            and no size grows.
+        max_steps: the most simulator steps. The stream's learning rate falls to 0 over them.
+        memory: the bytes that one seed's arrays should stay within.
+    """
+    schedule = getattr(algorithm, "schedule", None) if isinstance(algorithm, RVFS) else None
+    if not (schedule == "stream" or (schedule == "sweep" and algorithm.values is not None)):
+        raise ValueError(
+            'learner takes RVFS(schedule="stream"), or RVFS(schedule="sweep", values=...) with a value '
+            "class. All else makes choices on the host: run it with train."
+        )
+    if getattr(env, "host", False):
+        raise ValueError("This simulator runs on the host, so no pure function can step it. Use train.")
+    key, max_steps, memory = jax.random.key(0), whole("max_steps", max_steps), whole("memory", memory)
+    check_shapes(key, env)
+    sim = Simulator.of(env)
+    if schedule == "sweep":
+        return _sweep(key, sim, algorithm, max_steps, memory)
+    config = stream.configure(key, sim, max_steps, memory, algorithm.core_size)
+    if not config.iterations:
+        raise ValueError(
+            f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}."
+        )
+    return stream.Learner(sim, config)
+
+
+def _sweep(key: Array, sim: Simulator, algorithm: RVFS, max_steps: int, memory: int) -> sweep.Learner:
+    ledger, settings = Ledger(key, max_steps, memory), algorithm._settings(sim)
+    recipe = Sweep(algorithm.values, algorithm.policies, settings).recipe("", None, ledger, sim)
+    integers = all(np.dtype(dtype).kind in "biu" for _, dtype in observation_spec(key, sim))
+    once = settings.num_samples == 1
+    plan = plans.usual_plan(recipe, settings, exact=integers or once, whole=integers, deterministic=once)
+    plan = dataclasses.replace(plan, states=settings.core_size or plan.states, first=False)
+    plans.refuse_memory(memory_needed(plan, recipe.problem), recipe.problem)
+    made = learner_for(ledger, recipe, plan)
+    least, most = steps_of_a_round(made.config, sim)
+    if max_steps < least:
+        raise ValueError(
+            f"One round takes {least:,} to {most:,} simulator steps. Raise max_steps from {max_steps:,}, "
+            "or lower core_size or num_samples."
+        )
+    return dataclasses.replace(made, iterations=max(max_steps // most, 1), allowance=min(most, max_steps))
