@@ -1,10 +1,14 @@
 """The tests are nearly all compilation, so they ask the CPU compiler for quick code, not fast code."""
 
 import gc
+import importlib.metadata
 import os
 from pathlib import Path
 
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones have dropped this quicker compiler.
+    flags.insert(0, "--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(flags)
 
 import jax
 import pytest

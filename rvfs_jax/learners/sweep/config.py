@@ -174,7 +174,7 @@ def _shapes(plan: Plan, problem: Problem) -> Shapes:
         smallest = 16 if plan.deterministic else 64
         chunk = backup_chunk = power_below(np.clip(plan.typical * draws // 16, smallest, max(widest, 16)))
         tested, test_draws = (
-            max(4, plan.typical // (16 * actions)),
+            max(4, plan.typical // (8 * actions)),
             2 if plan.deterministic else min(draws, 32),
         )
     else:
@@ -185,7 +185,10 @@ def _shapes(plan: Plan, problem: Problem) -> Shapes:
     if plan.deterministic and plan.fixed_start:
         episodes, tested = int(np.clip(power_below(problem.max_steps // (64 * sim.horizon)), 2, 8)), 1
     else:
-        episodes = min(128, max(power_below(problem.max_steps // (8 * sim.horizon)), 8))
+        episodes = min(
+            int(np.clip(power_below(2 * tested - 1), 128, 512)),
+            max(power_below(problem.max_steps // (8 * sim.horizon)), 8),
+        )
     pool = _pool(plan, rows, actions, draws)
     kept_bytes = layers * (4 * pool * problem.dimension + 8 * rows * actions * draws)
     pairs = max(min(rows // (plan.num_regression or 3), plan.core_size), plan.held, 1)
@@ -217,7 +220,7 @@ def configure(plan: Plan, problem: Problem) -> Config:
         resolution=np.float32(plan.resolution),
         tolerance=np.float32(plan.tolerance),
         pessimism=np.float32(plan.pessimism),
-        limit=np.int32(min(plan.states, shapes.pairs)),
+        limit=np.int32(min(plan.states, shapes.pairs - int(_SPARE * shapes.pairs) * plan.exact)),
         least=np.int32(plan.least),
         most=np.int32(plan.most),
         starts=np.int32(shapes.pool if not plan.exact else 1 if plan.fixed_start else _START_DRAWS),

@@ -12,7 +12,7 @@ from jax import Array
 from rvfs_jax.features import same
 from rvfs_jax.kernels import CoreSet
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.kernels.pairs import map_first, marked_first, step_each
+from rvfs_jax.kernels.pairs import map_first, step_each
 from rvfs_jax.learners.sweep.pool import NO_ROOM, Pool
 from rvfs_jax.learners.sweep.state import State
 from rvfs_jax.learners.sweep.sweep import Sweep, from_previous, note
@@ -85,9 +85,9 @@ def cover(key: Array, sweep: Sweep, state: State, previous: PyTree) -> Selection
     shapes, config = sweep.shapes, sweep.config
     draws = _grouped(state.pool, 1 if shapes.exact else shapes.draws)
     candidates = Candidates(*draws, config.passing, config.resolution)
-    return _select(
-        key, sweep.value_class, candidates, shapes.pairs, config.limit, sweep.radius(state), previous
-    )
+    # A table that fits may use all the room. A limit of 0 adds nothing to any.
+    limit = jnp.where(config.limit > 0, shapes.pairs, 0) if shapes.exact else config.limit
+    return _select(key, sweep.value_class, candidates, shapes.pairs, limit, sweep.radius(state), previous)
 
 
 def _grouped(pool: Pool, draws: int) -> tuple[Array, Array]:
@@ -99,6 +99,7 @@ def _add(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -
     core, before = take(state.core, layer), jnp.maximum(layer - 1, 0)
     found = from_previous(functools.partial(cover, covering, sweep, state), sweep.values, state.frames, layer)
     failing = offered = jnp.arange(shapes.pairs) < found.size
+    order = jnp.arange(shapes.pairs)
     if fitted is not None:
         draws = take(_grouped(state.pool, 1 if shapes.keeps_states else shapes.draws), found.chosen)
         params = take(fitted, layer)
@@ -107,9 +108,10 @@ def _add(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -
         if shapes.exact:  # `fitted` knows nothing of the states that `verify` added after it.
             names = take(state.pool.seen.names, found.chosen)
             failing &= ~(same(names, sweep.names(core.states)) & core.mask).any(1)
+        order = jnp.argsort(jnp.where(failing, -widths, 0))
     state = state._replace(frames=put(state.frames, layer, found.frame))
     if shapes.keeps_states:
-        core, full = _add_states(sweep, state, core, found, offered, failing)
+        core, full = _add_states(sweep, state, core, found, *take((found.chosen, offered, failing), order))
     else:
         sources, actions = jnp.divmod(found.chosen, sweep.sim.num_actions)
         core = core.add(take(state.regression, (before, sources)), actions, failing)
@@ -124,14 +126,12 @@ def _add(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -
 
 
 def _add_states(
-    sweep: Sweep, state: State, core: CoreSet, found: Selection, offered: Array, failing: Array
+    sweep: Sweep, state: State, core: CoreSet, found: Selection, chosen: Array, offered: Array, failing: Array
 ) -> tuple[CoreSet, Array]:
-    """Those that fail come first. Noisy ones that pass then fill the plan, since they average out noise."""
-    order = marked_first(failing)
-    failing, offered, places = failing[order], offered[order], core.size + jnp.arange(len(order))
-    planned = places < sweep.config.limit
+    """The widest come first. Noisy states that pass then fill the plan, since they average out noise."""
+    planned = core.size + jnp.arange(len(chosen)) < sweep.config.limit
     wanted = failing & (planned | ~found.full) | (offered & planned & (not sweep.shapes.exact))
-    core = core.add(take(state.pool.seen.states, found.chosen[order]), jnp.zeros_like(order), wanted)
+    core = core.add(take(state.pool.seen.states, chosen), jnp.zeros_like(chosen), wanted)
     return core, found.full | (core.overflowed & sweep.shapes.exact)
 
 
