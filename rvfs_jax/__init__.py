@@ -1,14 +1,14 @@
 """Reinforcement learning with resets: give `train` a JAX simulator, get a policy that runs without it."""
 
 from rvfs_jax import kernels, policies, theory, values
-from rvfs_jax.algorithms.base import Status
-from rvfs_jax.algorithms.cloning import clone
+from rvfs_jax.adaptation.base import Status
+from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
-from rvfs_jax.algorithms.scoring import Score
 from rvfs_jax.algorithms.simgolf import SimGolf
 from rvfs_jax.checks import check_env
 from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
+from rvfs_jax.learners.cloning import clone
 from rvfs_jax.members import Stacked
 from rvfs_jax.policies import Mixture, Planner, Policy
 from rvfs_jax.protocol import Environment, SimulatorError

@@ -2,6 +2,7 @@
 
 kernels  steps a second of each kernel, by batch size
 rate     a whole warm `train` on the noisy lock, and where its steps and time go
+cold     the command on `lock`, H = 100, with no compilation cache
 tenfold  time and memory for ten times the draws or episodes
 devices  four devices against one
 seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
@@ -98,7 +99,7 @@ def kernels(args: argparse.Namespace) -> list[study.Row]:
 
 def rate(args: argparse.Namespace) -> list[study.Row]:
     env, key = noisy_lock(args.quick), jax.random.key(0, impl=args.key_kind)
-    cold, warm, limits = rvfs.train(key, env), [], []
+    first, warm, limits = rvfs.train(key, env), [], []
     for _ in range(1 if args.quick else 3):  # In turns, so that both see the same load.
         least = 1 if args.quick else 100_000
         limits.append(max(rate_of(key, env, bare(env), 1, size, least) for size in batch_sizes(args.quick)))
@@ -108,13 +109,15 @@ def rate(args: argparse.Namespace) -> list[study.Row]:
     rows = [{"phase": "all", "steps": best.simulator_steps, "seconds": best.seconds}]
     for phase, seconds in best.seconds_by_phase.items():
         rows.append({"phase": phase, "steps": best.steps_by_phase.get(phase, 0), "seconds": seconds})
-    study.print_row("Phase", "Steps", "Seconds", "Share of the bare rate", head=True)
+    study.print_row("Phase", "Steps", "Seconds", "Bare steps in that time", head=True)
     for row in rows:
-        row |= {"bare_rate": limit, "share": row["steps"] / row["seconds"] / limit}
-        study.print_row(row["phase"], f"{row['steps']:,}", f"{row['seconds']:.2f}", f"{row['share']:.2f}")
+        row |= {"bare_rate": limit, "bare_steps": row["seconds"] * limit}
+        study.print_row(
+            row["phase"], f"{row['steps']:,}", f"{row['seconds']:.2f}", f"{row['bare_steps']:,.0f}"
+        )
     print(
-        f"\nThe bare simulator makes {limit:,.0f} steps a second. The first run took {cold.seconds:.1f} s, "
-        f"with {cold.compile_seconds:.1f} s compiling. The second compiled for {warm[0].compile_seconds} s."
+        f"\nThe bare simulator makes {limit:,.0f} steps a second. The first run took {first.seconds:.1f} s, "
+        f"with {first.compile_seconds:.1f} s compiling. The second compiled for {warm[0].compile_seconds} s."
     )
     return rows
 
@@ -231,6 +234,21 @@ def seeds(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def cold(args: argparse.Namespace) -> list[study.Row]:
+    rows, task = [], ["train", "lock", "--horizon", "100"]
+    checkouts = {"this": Path(__file__).parent.parent, **({"other": args.beside} if args.beside else {})}
+    for name, checkout in [*checkouts.items()] * (1 if args.quick else 3):  # In turns, for the same load.
+        with tempfile.TemporaryDirectory() as cache:
+            paths = os.pathsep.join(str(checkout.absolute() / part) for part in ("", "envs"))
+            environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONPATH": paths}
+            began, argv = time.perf_counter(), [sys.executable, "-m", "rvfs_jax", *task]
+            subprocess.run(argv, env=environment, cwd=cache, check=True, capture_output=True)
+            rows.append({"checkout": name, "seconds": time.perf_counter() - began})
+    for (name,), same in study.groups(rows, "checkout").items():
+        print(f"{name} checkout: {study.spread((row['seconds'] for row in same), '.1f')} s")
+    return rows
+
+
 def many(args: argparse.Namespace) -> list[study.Row]:
     env = noisy_lock(True) if args.quick else rvfs_envs.make("lock", 100)
     keys = jax.random.split(jax.random.key(0, impl=args.key_kind), 2 if args.quick else 64)
@@ -250,9 +268,10 @@ def many(args: argparse.Namespace) -> list[study.Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (kernels, rate, tenfold, devices, seeds, many)}
+    parts = {part.__name__: part for part in (kernels, rate, cold, tenfold, devices, seeds, many)}
     parser = study.options(__doc__, parts)
     parser.add_argument("--trace", type=Path, help="write a profiler trace of this process to this folder")
+    parser.add_argument("--beside", type=Path, help="another checkout, for `cold` to time as well")
     args = parser.parse_args(argv)
     with (
         jax.profiler.trace(args.trace, create_perfetto_trace=True) if args.trace else contextlib.nullcontext()

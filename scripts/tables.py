@@ -37,7 +37,8 @@ SWEPT = {"schedule": "sweep", "seeds": 3}  # `peers.py` has the default on these
 TABLES = {
     "core": [
         Task("`lock`, H = 100", "lock", 100, 0.95, 1e5),
-        Task("noisy lock, H = 100", "lock", 100, 0.95, 5e5, args=NOISY),
+        Task("noisy lock, H = 100", "lock", 100, 0.95, 1.5e5, args=NOISY),
+        Task("`exo-lock`, 300 bits", "exo-lock", 10, 0.95, args={"bits": 300, "stochastic": True}),
         Task("`lock`, H = 6, recursive", "lock", 6, 0.95, schedule="recursive"),
         Task("`lock`, H = 12, rewards x 1e-4", "lock", 12, 0.95e-4, args={"reward_scale": 1e-4}),
         Task("`lock`, H = 12, rewards x 1e4", "lock", 12, 0.95e4, args={"reward_scale": 1e4}),
@@ -47,7 +48,7 @@ TABLES = {
     "long": [
         Task("`deep-sea`, N = 100", "deep-sea", 100, 0.9899, 5 * 100 * 101, 3),
         Task("`lock`, H = 500", "lock", 500, 0.95, seeds=2),
-        Task("`lock`, H = 1,000", "lock", 1000, 0.95, seeds=1),
+        Task("`lock`, H = 1,000", "lock", 1000, 0.95, 2e6, seeds=2),
     ],
     "suite": [Task(name, name, target=0.98, seeds=3, relative=True) for name in SUITE],
     "neural": [

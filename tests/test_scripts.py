@@ -45,6 +45,11 @@ def test_a_study_writes_its_table_and_plot(name, part, column, plots, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == plots
 
 
+def test_ablations(tmp_path):
+    effects = {row["rule"]: row["effect"] for row in run("ablations", tmp_path)}
+    assert effects.pop("the audit of a deterministic simulator") == "better" and not any(effects.values())
+
+
 def test_a_profiler_trace_is_written(tmp_path):
     run("speed", tmp_path, "--only", "tenfold", "--trace", str(tmp_path / "trace"))
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))

@@ -1,1 +1,1 @@
-"""Decisions on the host: which schedule runs, for how long, and which policy is kept."""
+"""Decisions on the host: which schedule and class, at what sizes, for how long, and which policy is kept."""

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rvfs_jax.adaptation import rounds
-from rvfs_jax.algorithms.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
-from rvfs_jax.algorithms.scoring import Score, run_episodes
+from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
+from rvfs_jax.adaptation.scoring import Score, run_episodes
 from rvfs_jax.kernels.contest import Rounding
 from rvfs_jax.learners.sweep import Learner, Plan, Problem, configure
 from rvfs_jax.learners.sweep.config import memory_needed

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rvfs_jax.adaptation import probe
-from rvfs_jax.algorithms.base import Ledger
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import concatenate, nbytes, take
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 
 from rvfs_jax import policies, values
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.pilot import CLEAR, DRAWS, LOW_DIMENSION, VISIBLE, Pilot
 from rvfs_jax.adaptation.probe import MAX_WHITENED
-from rvfs_jax.algorithms.base import Ledger
 from rvfs_jax.features import fitted_to
 from rvfs_jax.learners.sweep import Problem
 from rvfs_jax.policies.base import observation_spec

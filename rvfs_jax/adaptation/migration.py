@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.boosting import ExoState
 from rvfs_jax.adaptation.recursion import Recursion, new_recursion
 from rvfs_jax.adaptation.sweep import Best, Search, Searcher, Sweep, new_search
-from rvfs_jax.algorithms.base import Ledger
 from rvfs_jax.protocol import Simulator
 
 

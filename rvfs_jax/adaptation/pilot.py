@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.adaptation import probe, subspace
-from rvfs_jax.algorithms.base import Ledger
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.kernels.keys import forks

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import DRAWS, Pilot
-from rvfs_jax.algorithms.base import Ledger
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.learners.sweep.config import Plan, Problem, memory_needed, power_below
 from rvfs_jax.values import Finite
@@ -166,6 +166,7 @@ def _grown(plan: Plan, settings: Settings, states: int, draws: int) -> Plan:
         most=most,
         clone_episodes=settings.clone_episodes or min(plan.clone_episodes * min(states, 2), _MOST_EPISODES),
         first=False,
+        sharper=True,
     )
 
 

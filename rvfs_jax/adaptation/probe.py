@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.algorithms.base import Ledger
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.features import fingerprint, flatten
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.kernels.keys import forks

@@ -12,15 +12,15 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.adaptation import plans
+from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import Pilot, describe, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
+from rvfs_jax.adaptation.scoring import Score, run_episodes
 from rvfs_jax.adaptation.sweep import Sweep, dimension
-from rvfs_jax.algorithms.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
-from rvfs_jax.algorithms.cloning import clone
-from rvfs_jax.algorithms.scoring import Score, run_episodes
 from rvfs_jax.kernels.core_set import CoreSet
 from rvfs_jax.learners import recursion as compiled
+from rvfs_jax.learners.cloning import clone
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.planner import Planner
 from rvfs_jax.protocol import Fault, Simulator, State

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.algorithms.base import Ledger, OutOfStepsError
-from rvfs_jax.algorithms.scoring import run_episodes
+from rvfs_jax.adaptation.base import Ledger, OutOfStepsError
+from rvfs_jax.adaptation.scoring import run_episodes
 from rvfs_jax.kernels.pairs import StepCount
 from rvfs_jax.kernels.rollout import Episodes
 from rvfs_jax.learners.sweep import Learner, State
@@ -25,7 +25,7 @@ from rvfs_jax.protocol import Fault
 from rvfs_jax.pytrees import PyTree, by_name, from_names
 from rvfs_jax.values.base import Traits
 
-_STRETCH_WORK, _MOST_STRETCHES = 1 << 28, 32
+_STRETCH_WORK, _MOST_STRETCHES = 1 << 27, 32
 """A stretch reads about this many numbers, which takes a CPU a few seconds, unless that makes too many."""
 
 _HOST_STEP = 1 << 14
@@ -188,10 +188,15 @@ def _run(
 
 def _check_features(now: Round, learner: Learner) -> None:
     """Let a class refuse features that it cannot work with."""
-    if (check := Traits.of(learner.values).check) is not None:
-        features, used = jax.device_get(_features(learner, state_of(now, learner)))
-        for layer in range(learner.sim.horizon):
-            check(features[layer][used[layer]], layer)
+    if (check := Traits.of(learner.values).check) is None:
+        return
+    state, horizon = state_of(now, learner), learner.sim.horizon
+    (features, used), kept = jax.device_get((_features(learner, state), state.kept))
+    for layer in range(horizon):
+        check(features[layer][used[layer]], layer)
+        if kept is not None and layer + 1 < horizon:
+            rows = kept.rows[learner.slot(layer)]
+            check(kept.features[learner.slot(layer)][rows[rows >= 0]], layer + 1)
 
 
 @jax.jit

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.algorithms.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
-from rvfs_jax.algorithms.scoring import Score, run_episodes
+from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
+from rvfs_jax.adaptation.scoring import Score, run_episodes
 from rvfs_jax.learners import stream
 from rvfs_jax.policies.base import observation_spec
 from rvfs_jax.protocol import Fault, Simulator

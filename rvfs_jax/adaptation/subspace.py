@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from rvfs_jax.adaptation import probe
-from rvfs_jax.algorithms.base import Ledger
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import take
 

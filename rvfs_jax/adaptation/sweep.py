@@ -9,12 +9,12 @@ from typing import Any, TypedDict
 import numpy as np
 
 from rvfs_jax.adaptation import classes, plans, rounds, verdict
+from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import Pilot, describe, look_closer, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
+from rvfs_jax.adaptation.scoring import Score, run_episodes, shortfall
 from rvfs_jax.adaptation.verdict import Report
-from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status, untrained
-from rvfs_jax.algorithms.scoring import Score, run_episodes, shortfall
 from rvfs_jax.learners.sweep import Learner, Plan, configure
 from rvfs_jax.learners.sweep.config import memory_needed
 from rvfs_jax.policies.base import Policy, PolicyClass, observation_spec
@@ -201,10 +201,20 @@ class Searcher:
         )
         return None, ""
 
+    def outgrew_a_table(self) -> bool:
+        now, plan = self.state["round"], self.state["plan"]
+        return bool(
+            now and plan and now["overflowed"] and not plan["shared"] and rounds.findings(now).crowded.any()
+        )
+
     def step(self) -> Info:
         state = self.state
-        if not state["attempts"]:
+        if self.outgrew_a_table():
+            self.pilot["exact"], state["round"] = False, None
+            state["notes"].append("Too few observations repeated for a table, so they count as noisy.")
+            look_closer(self.pilot, self.ledger, self.sim, dimension(self.ledger, self.sim))
             self.choose_classes()
+            return Info("pilot")
         if state["round"] is None:
             self.begin(state["attempts"][0])
         assert state["round"] is not None and state["plan"] is not None
@@ -213,10 +223,6 @@ class Searcher:
         learner = learner_for(self.ledger, recipe, plan)
         phase, layer = rounds.advance(now, self.ledger, learner, recipe.effort)
         info = Info(phase, layer, rounds.core_sizes(now, self.sim.horizon)[layer])
-        if now["overflowed"] and not plan.shared and rounds.findings(now).crowded.any():
-            self.pilot["exact"], state["round"], state["attempts"] = False, None, []
-            state["notes"].append("Too few observations repeated for a table, so they count as noisy.")
-            look_closer(self.pilot, self.ledger, self.sim, dimension(self.ledger, self.sim))
         return info if now["phases"] else self.end_round(now, learner, plan, attempt, info)
 
     def end_round(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rvfs_jax.adaptation.pilot import Pilot, span
-from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.learners.sweep import Plan
 from rvfs_jax.learners.sweep.state import Findings
 
@@ -65,7 +65,8 @@ def failed_test(pilot: Pilot, report: Report) -> str:
         return "full"
     if not math.isfinite(report.estimate + found.shortfall.sum()):  # Extrapolation can overflow.
         return "estimate"
-    if found.failures.sum() > (0 if plan.deterministic else _RARE_FAILURES * found.tests.sum()):
+    finite = plan.deterministic and (plan.fixed_start or not plan.resolution)
+    if found.failures.sum() > (0 if finite else _RARE_FAILURES * found.tests.sum()):
         return "wide"
     if report.blind:
         return "blind"

@@ -7,12 +7,12 @@ import numbers
 from typing import Any, Literal
 
 from rvfs_jax.adaptation import migration
+from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome
 from rvfs_jax.adaptation.plans import Settings
 from rvfs_jax.adaptation.recursion import Recursive
 from rvfs_jax.adaptation.schedule import Chooser
 from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.adaptation.sweep import Sweep
-from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, Outcome
 from rvfs_jax.checks import check_count
 from rvfs_jax.policies.base import PolicyClass
 from rvfs_jax.protocol import Simulator

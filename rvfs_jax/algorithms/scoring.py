@@ -1,56 +1,5 @@
-"""Returns on fresh episodes."""
+"""A released import path of `adaptation.scoring`."""
 
-from __future__ import annotations
+from rvfs_jax.adaptation.scoring import Score, run_episodes, shortfall
 
-import math
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
-
-from rvfs_jax.algorithms.base import Ledger
-from rvfs_jax.kernels.rollout import Episodes, play
-from rvfs_jax.protocol import Fault, Simulator
-from rvfs_jax.pytrees import Bundle, storable
-
-SHORTFALL = "The executable policy returns"
-
-
-@storable
-class Score(NamedTuple):
-    """The mean return of fresh episodes, and its standard error."""
-
-    mean: float
-    stderr: float
-    episodes: int
-
-    @staticmethod
-    def of(returns: np.ndarray | jax.Array) -> Score:
-        returns = np.asarray(returns, np.float64)
-        spread = returns.std(ddof=1) if len(returns) > 1 else math.nan
-        return Score(float(returns.mean()), float(spread / math.sqrt(len(returns))), len(returns))
-
-
-def run_episodes(
-    ledger: Ledger, sim: Simulator, policy: Any, batch: int, kept: int = 0, phase: str = "score"
-) -> Episodes:
-    """One batch of episodes, paid for from the ledger and brought to the host."""
-    batch = sim.round_up(batch)
-    per_layer = batch * (1 + getattr(policy, "steps_per_call", 0))
-    ledger.reserve(per_layer * sim.horizon)
-    episodes = jax.device_get(play(ledger.next_key(), sim, Bundle(policy), batch, kept))
-    ledger.spend(phase, per_layer * int(episodes.layers))
-    Fault.check_layers(episodes.faults)
-    return episodes
-
-
-def shortfall(clone: Score, planner: Score) -> str | None:
-    """A warning, if the clone is under the planner by a tenth of their size and by three standard errors."""
-    noise, size = math.hypot(clone.stderr, planner.stderr), max(abs(clone.mean), abs(planner.mean))
-    if not planner.mean - clone.mean > max(3 * noise, 0.1 * size):
-        return None
-    return (
-        f"{SHORTFALL} {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
-        "The observation may hide state that resets reveal (add it to observe), the policy class may "
-        "not fit (try another as policies), or cloning may need more steps (raise max_steps)."
-    )
+__all__ = ["Score", "run_episodes", "shortfall"]

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
+from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.algorithms import simgolf_kernels as kernels
-from rvfs_jax.algorithms.base import Info, Ledger, Outcome, Status, untrained
-from rvfs_jax.algorithms.scoring import Score
 from rvfs_jax.algorithms.simgolf_decoders import DecodedSpace
 from rvfs_jax.algorithms.simgolf_finite import FiniteSpace
 from rvfs_jax.algorithms.simgolf_space import Allowance, Evidence, Optimist, VersionSpace

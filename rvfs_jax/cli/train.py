@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import jax
 import tyro
 
-from rvfs_jax.algorithms.base import Status
+from rvfs_jax.adaptation.base import Status
 from rvfs_jax.checks import check_count
 from rvfs_jax.cli import algorithms, config, options, output
 from rvfs_jax.cli.options import Assignments, Count

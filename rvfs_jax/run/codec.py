@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rvfs_jax.algorithms.base import Status
+from rvfs_jax.adaptation.base import Status
 from rvfs_jax.protocol import is_key
 from rvfs_jax.pytrees import STORABLE
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.checks import check_count, check_key, check_shapes
 from rvfs_jax.kernels.rollout import play
 from rvfs_jax.protocol import Environment, Fault, Simulator

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.policies.planner import Planner
 from rvfs_jax.run.evaluation import evaluate
 

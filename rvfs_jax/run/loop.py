@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvfs_jax.algorithms.base import Algorithm, Info, Ledger, OutOfStepsError, Status
-from rvfs_jax.algorithms.scoring import SHORTFALL, shortfall
+from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, OutOfStepsError, Status
+from rvfs_jax.adaptation.scoring import SHORTFALL, shortfall
 from rvfs_jax.checks import check_start
 from rvfs_jax.protocol import Simulator, SimulatorError
 from rvfs_jax.pytrees import storable

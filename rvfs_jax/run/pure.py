@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.adaptation import plans
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.sweep import Sweep, learner_for
-from rvfs_jax.algorithms.base import Ledger
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_shapes
 from rvfs_jax.learners import stream, sweep

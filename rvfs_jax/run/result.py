@@ -6,8 +6,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from rvfs_jax.algorithms.base import Status
-from rvfs_jax.algorithms.scoring import Score
+from rvfs_jax.adaptation.base import Status
+from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.policies.planner import Planner
 
 

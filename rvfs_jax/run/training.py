@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.algorithms.base import Algorithm
+from rvfs_jax.adaptation.base import Algorithm
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_key, check_shapes
 from rvfs_jax.protocol import Environment

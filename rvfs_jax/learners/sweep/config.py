@@ -45,6 +45,7 @@ class Plan:
     num_test: int | None = None
     fixed_start: bool = False
     first: bool = True  # no round has come before
+    sharper: bool = False  # it sees more than the last round did, so passing that one's test proves little
     typical: int = 0  # pairs at a layer in the last round
     held: int = 0  # the largest core set after the last round
 
@@ -123,6 +124,7 @@ class Config:
     starts: Any  # start states to draw
     clone_batches: Any
     clone_draws: Any
+    sharper: Any
     contenders_only: Any  # cloning draws only the actions that won somewhere
 
 
@@ -226,6 +228,7 @@ def configure(plan: Plan, problem: Problem) -> Config:
         starts=np.int32(shapes.pool if not plan.exact else 1 if plan.fixed_start else _START_DRAWS),
         clone_batches=np.int32(0 if plan.direct else -(-plan.clone_episodes // shapes.clone_batch)),
         clone_draws=np.int32(min(plan.least, 64) if plan.exact else max(plan.least // 4, 1)),
+        sharper=np.bool_(plan.sharper),
         contenders_only=np.bool_(plan.first and not plan.exact),
     )
 

@@ -95,44 +95,43 @@ def _grouped(pool: Pool, draws: int) -> tuple[Array, Array]:
 
 
 def _add(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -> State:
-    shapes, (covering, drawing) = sweep.shapes, forks(key, 2)
-    core, before = take(state.core, layer), jnp.maximum(layer - 1, 0)
+    shapes, (covering, drawing), core = sweep.shapes, forks(key, 2), take(state.core, layer)
     found = from_previous(functools.partial(cover, covering, sweep, state), sweep.values, state.frames, layer)
-    failing = offered = jnp.arange(shapes.pairs) < found.size
-    order = jnp.arange(shapes.pairs)
-    if fitted is not None:
-        draws = take(_grouped(state.pool, 1 if shapes.keeps_states else shapes.draws), found.chosen)
-        params = take(fitted, layer)
-        widths = map_first(lambda x: sweep.width(state, params, *x), draws, found.size, shapes.block)
-        failing &= (widths > 1) | (core.size == 0)
-        if shapes.exact:  # `fitted` knows nothing of the states that `verify` added after it.
-            names = take(state.pool.seen.names, found.chosen)
-            failing &= ~(same(names, sweep.names(core.states)) & core.mask).any(1)
-        order = jnp.argsort(jnp.where(failing, -widths, 0))
-    state = state._replace(frames=put(state.frames, layer, found.frame))
+    chosen, offered, failing = _against(sweep, state, core, found, take(fitted, layer))
+    # Pairs that pass may fill the plan too: noisy states average out noise, and an old test may be blunt.
+    welcome = (shapes.keeps_states and not shapes.exact) | (sweep.config.sharper & (found.frame is not None))
+    planned = core.size + jnp.arange(shapes.pairs) < sweep.config.limit
+    wanted = failing & (planned | ~found.full) | (offered & planned & welcome)
+    full = found.full
+    if shapes.exact or not shapes.keeps_states:
+        full |= core.size + failing.sum() > shapes.pairs
     if shapes.keeps_states:
-        core, full = _add_states(sweep, state, core, found, *take((found.chosen, offered, failing), order))
+        core = core.add(take(state.pool.seen.states, chosen), jnp.zeros_like(chosen), wanted)
     else:
-        sources, actions = jnp.divmod(found.chosen, sweep.sim.num_actions)
-        core = core.add(take(state.regression, (before, sources)), actions, failing)
+        sources, actions = jnp.divmod(chosen, sweep.sim.num_actions)
+        core = core.add(take(state.regression, (jnp.maximum(layer - 1, 0), sources)), actions, wanted)
         # The start law is one pair, whatever its draws look like.
-        core = core._replace(size=jnp.where(layer == 0, 1, core.size))
-        full, state = (
-            (found.full | core.overflowed) & (layer > 0),
-            _redraw(drawing, sweep, state, core, layer),
-        )
-    core = core._replace(overflowed=jnp.array(False))
-    return note(state._replace(core=put(state.core, layer, core)), layer, full=full)
+        core, full = core._replace(size=jnp.where(layer == 0, 1, core.size)), full & (layer > 0)
+        state = _redraw(drawing, sweep, state, core, layer)
+    state = state._replace(core=put(state.core, layer, core), frames=put(state.frames, layer, found.frame))
+    return note(state, layer, full=full)
 
 
-def _add_states(
-    sweep: Sweep, state: State, core: CoreSet, found: Selection, chosen: Array, offered: Array, failing: Array
-) -> tuple[CoreSet, Array]:
-    """The widest come first. Noisy states that pass then fill the plan, since they average out noise."""
-    planned = core.size + jnp.arange(len(chosen)) < sweep.config.limit
-    wanted = failing & (planned | ~found.full) | (offered & planned & (not sweep.shapes.exact))
-    core = core.add(take(state.pool.seen.states, chosen), jnp.zeros_like(chosen), wanted)
-    return core, found.full | (core.overflowed & sweep.shapes.exact)
+def _against(
+    sweep: Sweep, state: State, core: CoreSet, found: Selection, params: PyTree
+) -> tuple[Array, Array, Array]:
+    """The width test of a cover: its members, widest first, which of them are new, and which fail."""
+    shapes = sweep.shapes
+    offered = jnp.arange(shapes.pairs) < found.size
+    if params is None:
+        return found.chosen, offered, offered
+    if shapes.exact:  # `params` knows nothing of the states that `verify` added after the fit.
+        names = take(state.pool.seen.names, found.chosen)
+        offered &= ~(same(names, sweep.names(core.states)) & core.mask).any(1)
+    draws = take(_grouped(state.pool, 1 if shapes.keeps_states else shapes.draws), found.chosen)
+    widths = map_first(lambda x: sweep.width(state, params, *x), draws, found.size, shapes.block)
+    failing = offered & ((widths > 1) | (core.size == 0))
+    return take((found.chosen, offered, failing), jnp.argsort(jnp.where(offered, -widths, jnp.inf)))
 
 
 def _redraw(key: Array, sweep: Sweep, state: State, core: CoreSet, layer: Array) -> State:
@@ -153,5 +152,5 @@ def _add_all(sweep: Sweep, state: State, layer: Array) -> State:
     old, pool = take(state.core, 0), state.pool
     core = old.add(pool.seen.states, jnp.zeros(len(pool.used), jnp.int32), pool.used)
     depths = jnp.where(core.mask & ~old.mask, layer, state.depths)
-    state = note(state, layer, full=core.overflowed)
-    return state._replace(core=put(state.core, 0, core._replace(overflowed=jnp.array(False))), depths=depths)
+    state = note(state, layer, full=old.size + pool.used.sum() > sweep.shapes.pairs)
+    return state._replace(core=put(state.core, 0, core), depths=depths)

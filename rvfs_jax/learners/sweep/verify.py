@@ -102,9 +102,7 @@ def _test_widths(
         widest = jax.lax.top_k(by_pair, min(_PAIRS_A_LAYER, legal.size))[1]
         sources, actions = jnp.divmod(widest, sweep.sim.num_actions)
         grown = core.add(take(states, sources), actions, failed[widest])
-    state = state._replace(
-        core=put(state.core, sweep.slot(deeper), grown._replace(overflowed=jnp.array(False)))
-    )
+    state = state._replace(core=put(state.core, sweep.slot(deeper), grown))
     return note(state, layer, widths=by_pair.max(), tests=legal.sum() * inside, failures=failed.sum())
 
 

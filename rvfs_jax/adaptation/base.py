@@ -1,0 +1,126 @@
+"""What the host loop asks of an algorithm, and the ledger that all of them spend from."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.policies.base import Constant, Policy
+from rvfs_jax.policies.planner import Planner
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import storable
+
+
+class Status(enum.StrEnum):
+    """Why a run ended."""
+
+    CONVERGED = "converged"
+    STEP_BUDGET = "step_budget"
+    CORE_FULL = "core_full"
+    STALLED = "stalled"
+    POOR_FIT = "poor_fit"
+    NO_MEMBER_FITS = "no_member_fits"
+    INTERRUPTED = "interrupted"
+
+
+class OutOfStepsError(Exception):
+    """The next piece of work would pass `max_steps`. The host loop ends the run with what there is."""
+
+
+_fold_in = jax.jit(jax.random.fold_in)
+
+
+@storable
+@dataclasses.dataclass
+class Ledger:
+    """A run's randomness and its account of simulator steps."""
+
+    key: Array
+    max_steps: int
+    memory: int  # bytes that the run's arrays should stay within
+    patient: bool = False  # the caller chose `max_steps`, so a run that stalls goes on to spend it
+    keys_used: int = 0
+    by_phase: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return sum(self.by_phase.values())
+
+    @property
+    def remaining(self) -> int:
+        return self.max_steps - self.steps
+
+    def next_key(self) -> Array:
+        self.keys_used += 1
+        return _fold_in(self.key, np.uint32(self.keys_used))
+
+    def next_rng(self) -> np.random.Generator:
+        """Randomness for choices made on the host."""
+        return np.random.default_rng(np.asarray(jax.random.key_data(self.next_key())))
+
+    def reserve(self, steps: int) -> None:
+        """Raise `OutOfStepsError` unless this many steps are left."""
+        if steps > self.remaining:
+            raise OutOfStepsError
+
+    def spend(self, phase: str, steps: int) -> None:
+        """Count steps, padding included. Call it before the work, or `reserve` the most first."""
+        self.reserve(steps)
+        self.by_phase[phase] = self.by_phase.get(phase, 0) + int(steps)
+
+
+class Info(NamedTuple):
+    """What one `step` did.
+
+    `round` is set when a policy has been scored. It is JSON, with `return_mean` and `return_stderr`
+    from fresh episodes and, where they apply, `values`, `core_pairs [H]` and `widths [H]` (the widest
+    test at each layer, as a multiple of the threshold).
+    """
+
+    phase: str
+    layer: int = 0
+    core_pairs: int = 0
+    round: dict[str, Any] | None = None
+    status: Status | None = None  # set by the last step
+    message: str = ""
+
+
+class Outcome(NamedTuple):
+    """The best that a run has so far."""
+
+    policy: Any
+    planner: Planner | None
+    values: str  # the name of the class that gave it
+    best_policy: Policy | None = None  # a mixture's best member
+    notes: tuple[str, ...] = ()  # what was chosen for the user, and why
+    warnings: tuple[str, ...] = ()
+    schedule: str | None = None  # of RVFS
+
+
+@runtime_checkable
+class Algorithm(Protocol):
+    """Settings, as a frozen dataclass, with the three functions of a run.
+
+    A state holds only arrays, JSON scalars, lists, tuples, dicts with string keys and `storable` types,
+    so it can be checkpointed between any two steps. `step` may update it in place, should take seconds
+    at most, and must leave it fit for `outcome` if the ledger raises.
+    """
+
+    def init(self, ledger: Ledger, sim: Simulator) -> Any:
+        """Check the settings against the problem and the memory. Makes no simulator step."""
+
+    def step(self, state: Any, ledger: Ledger, sim: Simulator) -> tuple[Any, Info]: ...
+
+    def outcome(self, state: Any, ledger: Ledger, sim: Simulator) -> Outcome: ...
+
+
+def untrained(ledger: Ledger, sim: Simulator, values: str) -> Outcome:
+    """The outcome of a run that stopped before its first policy: the first legal action."""
+    policy = Policy.of(ledger.key, sim, Constant(), np.zeros((sim.horizon, sim.num_actions), np.float32))
+    warning = "The run ended before it had learnt a policy: this one takes the first legal action."
+    return Outcome(policy, Planner(sim.for_users(), None, None, 1), values, warnings=(warning,))

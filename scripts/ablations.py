@@ -1,0 +1,81 @@
+"""The sweep's rules of adaptation, each removed in turn: on which tasks does a run then do worse, or better?
+
+A run is worse if its return falls by 2% of the range, beyond two standard errors, or if it takes 1.5 times
+the steps. One that passes 2e6 steps is stopped there.
+"""
+
+import signal
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+import rvfs_envs
+import rvfs_jax as rvfs
+import study
+from rvfs_jax.adaptation import plans, rounds, subspace, verdict
+from rvfs_jax.adaptation.classes import Choice
+from suite import SUITE
+
+RULES = {
+    "a first round of at least 30,000 steps": (plans, "_FIRST_ROUND", 0),
+    "more draws for backups in doubt": (plans, "_CONTESTED", 1),
+    "the audit of a deterministic simulator": (rounds, "_audit", lambda *_: None),
+    "3% of width tests may fail": (verdict, "_RARE_FAILURES", 0),
+    "a turn for rival classes": (Choice, "_asdict", lambda c: dict(name=c[0], trusted=c[1], eager=False)),
+    "the directions that actions move": (subspace, "controlled", lambda *_: None),
+}
+TASKS = SUITE | {
+    "random-mdp": lambda: rvfs_envs.make("random-mdp", 10),
+    "noisy lock": lambda: rvfs_envs.make("lock", 30, distractors=50),
+    "exo-lock": lambda: rvfs_envs.make("exo-lock", 10, bits=100, stochastic=True),
+}
+
+
+def measure(env: Any, seeds: int, kind: str) -> study.Row:
+    def stop(progress: rvfs.Progress) -> None:
+        if progress.simulator_steps > 2e6:
+            signal.raise_signal(signal.SIGINT)
+
+    algorithm = rvfs.RVFS(schedule="sweep")
+    rows = [study.run(env, seed, kind, algorithm, progress=stop)[1] for seed in range(seeds)]
+    return {name: np.mean([row[name] for row in rows]) for name in ("return", "stderr", "steps")}
+
+
+def task_rows(name: str, rules: list[str], seeds: int, kind: str) -> list[study.Row]:
+    env = TASKS[name]()
+    whole, rows = measure(env, seeds, kind), []
+    margin = 0.02 * min(env.optimal_return - env.worst_return, abs(env.optimal_return))
+    for rule in rules:
+        with mock.patch.object(*RULES[rule]):
+            row = measure(env, seeds, kind)
+        lost, steps = whole["return"] - row["return"], row["steps"] / whole["steps"]
+        clear = abs(lost) > margin + 2 * np.hypot(whole["stderr"], row["stderr"]) / seeds**0.5
+        effect = ("return" if lost > 0 else "better") if clear else ""
+        effect = effect or ("steps" if steps > 1.5 else "better" if steps < 1 / 1.5 else "")
+        rows.append({"rule": rule, "task": name, **row, "lost": lost, "ratio": steps, "effect": effect})
+    jax.clear_caches()
+    return rows
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = study.options(__doc__)
+    parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
+    args = parser.parse_args(argv)
+    tasks = [(name, list(RULES), 3, args.key_kind) for name in TASKS]
+    if args.quick:
+        rows = task_rows("hashed-chain", list(RULES), 1, args.key_kind)
+    else:
+        rows = [row for rows in study.in_new_processes(task_rows, tasks, args.jobs) for row in rows]
+    study.write_csv(args.out / "ablations.csv", rows)
+    study.print_row("Without", "A lower return on", "More steps on", "Better on", head=True)
+    for (rule,), same in study.groups(rows, "rule").items():
+        effects = ("return", "steps", "better")
+        study.print_row(
+            rule, *(", ".join(row["task"] for row in same if row["effect"] == e) for e in effects)
+        )
+
+
+if __name__ == "__main__":
+    main()
