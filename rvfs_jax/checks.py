@@ -16,7 +16,7 @@ from jax import Array
 
 from rvfs_jax.features import fingerprint
 from rvfs_jax.protocol import Environment, Fault, Simulator, State, all_finite, as_arrays, is_key
-from rvfs_jax.pytrees import Bundle, PyTree, nbytes
+from rvfs_jax.pytrees import Bundle, PyTree, nbytes, take
 
 MAX_HORIZON = 100_000
 MAX_ACTIONS = 4096
@@ -229,7 +229,8 @@ def check_env(env: Environment) -> None:
             lambda x: np.roll(x, 1, 0) ^ np.uint32(1) if x.dtype == np.uint32 else x, states
         )
         found = jax.device_get(walk(keys, sim, siblings, states))
-        Fault.check(found["moved"].fault, layer)
+        if (faults := found["moved"].fault).any():
+            Fault.check(faults, layer, sim.glimpse(take(states, faults.argmax())))
         if found["stuck"].any():
             raise ValueError(
                 f"A state at layer {layer} has no legal action and is not terminal. Allow one action "

@@ -57,31 +57,37 @@ class Fault:
 
     NONE = 0
     AT_START = -1  # in place of a layer: the observation came from `init`
+    SHOWN = 8  # entries of the observation that an error gives
 
     @staticmethod
     def encode(observation_bad: Array, reward_bad: Array, action: Array) -> Array:
         return jnp.where(observation_bad | reward_bad, 1 + 2 * action + reward_bad, 0).astype(jnp.int32)
 
     @staticmethod
-    def check(code: ArrayLike, layer: int) -> None:
-        """Raise if `code`, one draw's or the largest of a batch at `layer`, is a fault."""
+    def check(code: ArrayLike, layer: int, glimpse: ArrayLike | None = None) -> None:
+        """Raise if `code`, one draw's or the largest of a batch at `layer`, is a fault.
+
+        `glimpse` is `Simulator.glimpse` of the state that was stepped.
+        """
         if (worst := int(np.max(code))) != Fault.NONE:
             if layer == Fault.AT_START:
                 raise SimulatorError("init gave a non-finite observation. Make it finite for every start.")
             action, in_reward = divmod(worst - 1, 2)
+            seen = [f"{x:.7g}" for x in np.ravel([] if glimpse is None else glimpse) if np.isfinite(x)]
+            shown = ", ".join(seen[: Fault.SHOWN] + ["..."] * (len(seen) > Fault.SHOWN))
             raise SimulatorError(
                 f"step gave a non-finite {'reward' if in_reward else 'observation'} at layer {layer}, "
-                f"action {action}. Make it finite for every state that can be reached, or rule the "
-                "action out with legal_actions."
+                f"action {action}{shown and f', from the state with observation [{shown}]'}. Make it finite "
+                "for every state that can be reached, or rule the action out with legal_actions."
             )
 
     @staticmethod
-    def check_layers(codes: ArrayLike) -> None:
+    def check_layers(codes: ArrayLike, glimpses: ArrayLike | None = None) -> None:
         """Raise for the first fault in `codes`, whose leading axis is the layer."""
         codes = np.asarray(codes)
         if codes.any():
             layer = int(np.nonzero(codes)[0][0])
-            Fault.check(codes[layer], layer)
+            Fault.check(codes[layer], layer, None if glimpses is None else np.asarray(glimpses)[layer])
 
 
 def is_key(leaf: Any) -> bool:
@@ -166,6 +172,13 @@ class Simulator:
     @jax.jit
     def observe(self, state: State) -> Observation:
         return as_arrays(self.env.value.observe(self.unpack(state)))
+
+    @jax.jit
+    def glimpse(self, state: State) -> Array:
+        """The first entries of the observation, for the report of a fault. Infinities pad a short one."""
+        size = Fault.SHOWN + 1
+        parts = [x.ravel()[:size].astype(jnp.float32) for x in jax.tree.leaves(self.observe(state))]
+        return jnp.concatenate([*parts, jnp.full(size, jnp.inf, jnp.float32)])[:size]
 
     @jax.jit
     def _status(self, state: State) -> tuple[Array, Array]:

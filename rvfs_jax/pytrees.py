@@ -128,4 +128,5 @@ def from_names(like: T, leaves: dict[str, Any]) -> T:
 
 def to_device(tree: PyTree) -> PyTree:
     """NumPy leaves as JAX arrays, which a traced layer can index."""
-    return jax.tree.map(jax.numpy.asarray, tree)
+    # Unlike `asarray`, `device_put` compiles nothing. It may share the memory, so it gets a copy.
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), tree)

@@ -5,10 +5,14 @@ import importlib.metadata
 import os
 from pathlib import Path
 
-flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones have dropped this quicker compiler.
-    flags.insert(0, "--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join(flags)
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_backend_optimization_level=0",
+        # Later versions have dropped this quicker compiler.
+        "--xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10."),
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
 
 import jax
 import pytest

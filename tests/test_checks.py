@@ -135,7 +135,7 @@ def test_evaluate_refuses_a_non_finite_observation():
 @pytest.mark.parametrize(
     "algorithm",
     [
-        rvfs.RVFS(clone_episodes=10**9, values=rvfs.values.Linear()),
+        rvfs.RVFS(clone_episodes=10**9, values=rvfs.values.Neural()),
         rvfs.RVFS(schedule="recursive", core_size=10**9),
     ],
 )
@@ -144,6 +144,13 @@ def test_a_run_that_cannot_fit_is_refused_before_any_step(algorithm):
     with pytest.raises(ValueError, match=r"GiB.*Raise memory"):
         rvfs.train(KEY, env, algorithm)
     assert env.transitions == 0
+
+
+@pytest.mark.filterwarnings("ignore:The run ended before")
+def test_cloning_that_cannot_fit_in_the_budget_is_not_begun():
+    algorithm = rvfs.RVFS(clone_episodes=10**9, values=rvfs.values.Linear())
+    result = rvfs.train(KEY, rvfs_envs.make("lock", horizon=3), algorithm)
+    assert result.status == "step_budget" and "clone" not in result.steps_by_phase
 
 
 @pytest.mark.parametrize(

@@ -279,7 +279,7 @@ def test_a_damaged_checkpoint_is_named_and_its_remedy_works(tmp_path, finished):
 
 def test_a_newer_folder_is_refused(tmp_path, finished):
     record = json.loads((finished.run_dir / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps({**record, "version": 2}))
+    (tmp_path / "run.json").write_text(json.dumps({**record, "version": record["version"] + 1}))
     with pytest.raises(ValueError, match="Upgrade"):
         climb(run_dir=tmp_path, resume=True)
 

@@ -120,7 +120,7 @@ def test_a_deterministic_simulator_gets_one_draw_a_pair(values):
 def test_a_full_core_set_is_reported_and_the_best_policy_returned():
     result = rvfs.train(KEY, Tree(), rvfs.RVFS(core_size=10))
     assert result.status == "core_full" and "core_size" in result.message
-    assert max(result.rounds[-1]["core_pairs"]) == 10
+    assert 8 <= max(result.rounds[-1]["core_pairs"]) <= 10  # A quarter is kept for the policy's own states.
     assert score(Tree(), result.policy) == max(row["return_mean"] for row in result.rounds) >= 0.5
 
 

@@ -6,6 +6,10 @@ import jax
 import jax.numpy as jnp
 
 import rvfs_jax as rvfs
+from rvfs_jax.adaptation.plans import Settings
+from rvfs_jax.adaptation.schedule import Chooser
+from rvfs_jax.adaptation.stream import Stream
+from rvfs_jax.adaptation.sweep import Sweep
 
 KEY = jax.random.key(0)
 
@@ -51,7 +55,7 @@ def test_a_sweep_that_has_outgrown_its_core_sets_gives_way_after_one_idle_round(
         if progress.phase == "stream":
             signal.raise_signal(signal.SIGINT)
 
-    result = rvfs.train(KEY, Chaos(), progress=interrupt)
+    sweep = Sweep(None, None, Settings(0.02, 16, None, None, None, None, False), gives_way=True)
+    result = rvfs.train(KEY, Chaos(), Chooser(sweep, Stream()), progress=interrupt)
     assert any("ended as core_full" in note for note in result.notes)
-    sizes = [record["core_size"] for record in result.rounds]
-    assert sizes.count(max(sizes)) == 2
+    assert [record["core_size"] for record in result.rounds] == [16, 16]

@@ -143,7 +143,7 @@ class Boosting:
         if (now := state["round"]) is None:
             own = state["runs"][max(turn, 0)]
             last = own["lasting"] if own else state["explored"]
-            state["round"] = now = rounds.begin(ledger, learner, last, (0.0, state["span"]))
+            state["round"] = now = rounds.begin(ledger, learner, last, (0.0, state["span"]), self.episodes)
             now["phases"] = now["phases"][:2] if turn < 0 else now["phases"]
             if last is None:  # Blank values in place of none, so that the test compiles once.
                 now["fitted"] = rounds.state_of(now, learner).values

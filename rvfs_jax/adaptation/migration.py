@@ -15,7 +15,7 @@ from rvfs_jax.protocol import Simulator
 
 
 def _pilot(old: Any) -> Any:
-    return old.pilot and {**vars(old.pilot), "basis": None}
+    return old.pilot and {**vars(old.pilot), "basis": None, "hidden": False}
 
 
 def search(old: Any, sweep: Sweep, ledger: Ledger, sim: Simulator) -> Search:
@@ -36,6 +36,7 @@ def search(old: Any, sweep: Sweep, ledger: Ledger, sim: Simulator) -> Search:
             shared=best.plan.shared,
             estimate=best.estimate,
             issue=best.issue,
+            draws=[1, draws],
         )
     searcher = Searcher(sweep, state, ledger, sim, state["pilot"])
     searcher.choose_classes()

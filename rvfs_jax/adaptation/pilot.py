@@ -53,6 +53,7 @@ class Pilot(TypedDict):
     contrast: float  # how far the most distinct pair stands out in distance, in deviations of the noise
     linear_signal: bool  # some direction's mean differs between pairs
     rare: bool  # its randomness showed only later, so its outcomes may be rare ones
+    hidden: bool  # the observation has proved to hide state
     basis: np.ndarray | None  # [d, k]: directions that actions move, in which the contrast is clear
 
 
@@ -84,7 +85,7 @@ def run_pilot(ledger: Ledger, sim: Simulator, dimension: int) -> Pilot:
     repeats = twins is not None and twins > (_TWINS_IF_WHOLE if whole else _TWINS_IF_REAL)
     pilot = Pilot(
         deterministic=bool(same.all() and steady),
-        fixed_start=len(set(probe.starts(ledger, sim, probe.BATCH).names)) == 1,
+        fixed_start=probe.all_equal(probe.starts(ledger, sim, probe.BATCH).states),
         exact=bool(same.all() or repeats),
         whole=whole,
         random_return=float(returns.mean()),
@@ -94,6 +95,7 @@ def run_pilot(ledger: Ledger, sim: Simulator, dimension: int) -> Pilot:
         contrast=0.0,
         linear_signal=False,
         rare=False,
+        hidden=False,
         basis=None,
     )
     if not pilot["exact"]:
@@ -176,7 +178,7 @@ def _walk(ledger: Ledger, sim: Simulator, episodes: int) -> dict[str, np.ndarray
     episodes = sim.round_up(episodes)
     ledger.spend("pilot", 2 * episodes * sim.horizon)
     found = jax.device_get(_twin_episodes(ledger.next_key(), sim, episodes))
-    Fault.check_layers(found["faults"])
+    Fault.check_layers(found["faults"], found["glimpses"])
     return found
 
 
@@ -194,6 +196,7 @@ def _twin_episodes(key: Array, sim: Simulator, batch: int) -> dict[str, Array]:
             "rewards": moved.reward.reshape(batch, 2),
             "live": moved.live.reshape(batch, 2),
             "faults": moved.fault.max(),
+            "glimpses": sim.glimpse(take(states, moved.fault.argmax() // 2)),
             "whole": jnp.array(
                 [(x == x // 1).all() for x in jax.tree.leaves(moved.observation) if x.dtype != bool]
             ),

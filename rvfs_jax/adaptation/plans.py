@@ -81,7 +81,9 @@ def first_plan(recipe: Recipe, pilot: Pilot, settings: Settings, ledger: Ledger,
     `vast` says that the states have proved too many for one shared core set.
     """
     sim = recipe.problem.sim
-    plan = usual_plan(recipe, settings, pilot["exact"], pilot["whole"], pilot["deterministic"])
+    hidden = pilot["hidden"] and pilot["exact"]
+    once = pilot["deterministic"] and not hidden and (settings.num_samples or 1) == 1
+    plan = usual_plan(recipe, settings, pilot["exact"], pilot["whole"], once)
     states, least, pairs = plan.states, plan.least, sim.horizon * sim.num_actions
     floor = min(_FIRST_ROUND * (4 if pilot["rare"] else 1), ledger.remaining // 8)
     if plan.deterministic:
@@ -106,6 +108,7 @@ def first_plan(recipe: Recipe, pilot: Pilot, settings: Settings, ledger: Ledger,
         most=least * (plan.most // plan.least),
         clone_episodes=settings.clone_episodes or (8 if one_path else recipe.episodes),
         fixed_start=pilot["fixed_start"],
+        hidden=hidden,
     )
     while plan.states > 16 and memory_needed(plan, recipe.problem) > ledger.memory:
         plan = dataclasses.replace(plan, states=plan.states // 2)
@@ -138,7 +141,8 @@ def next_plan(
             cost = cost * least // plan.least
             plan = dataclasses.replace(plan, least=least, most=min(plan.most, _CONTESTED * least))
     elif plan.deterministic:
-        options = [(2 if plan.held > plan.states else 1, 1)]
+        missed = issue == "wide" and plan.resolution  # More states also bring more starts to choose among.
+        options = [(2 if plan.held > plan.states or missed else 1, 1)]
     elif plan.exact:
         options = [(1, 4), (1, 2)]  # Draws are kept for all the room, so a table keeps little to spare.
         plan = dataclasses.replace(plan, states=min(max(power_below(4 * plan.held - 1), 16), plan.states))

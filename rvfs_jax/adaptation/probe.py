@@ -72,7 +72,7 @@ def starts(ledger: Ledger, sim: Simulator, count: int, common: Array | None = No
 def step(
     ledger: Ledger,
     sim: Simulator,
-    layer: int,
+    layer: int | np.ndarray,
     states: State,
     actions: np.ndarray,
     group: int = 1,
@@ -90,8 +90,15 @@ def step(
         rows = pad(take((states, np.asarray(actions, np.int32)), slice(first, first + BATCH)), size)
         found.append(_step(ledger.next_key() if common is None else common, sim, *rows, streams))
     seen, faults = concatenate([take(part, slice(BATCH)) for part in jax.device_get(found)])
-    Fault.check(faults, layer)
+    if faults[: len(actions)].any():
+        worst = faults[: len(actions)].argmax()
+        where = int(np.broadcast_to(layer, len(actions))[worst])
+        Fault.check(faults[worst], where, sim.glimpse(take(states, worst)))
     return take(seen, slice(len(actions)))
+
+
+def all_equal(states: State) -> bool:
+    return all(leaf.tobytes() == leaf[:1].tobytes() * len(leaf) for leaf in states)
 
 
 def random_actions(rng: np.random.Generator, legal: np.ndarray) -> np.ndarray:

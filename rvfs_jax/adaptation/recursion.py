@@ -197,7 +197,8 @@ class Recurser:
         states, live, faults = jax.device_get(
             compiled.next_states(self.ledger.next_key(), self.sim, *sources)
         )
-        Fault.check(faults, layer - 1)
+        if faults.any():
+            Fault.check(faults, layer - 1, self.sim.glimpse(take(core["states"], pair)))
         return states, live
 
     def _rollouts(

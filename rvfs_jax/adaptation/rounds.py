@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from rvfs_jax.adaptation import hidden
 from rvfs_jax.adaptation.base import Ledger, OutOfStepsError
 from rvfs_jax.adaptation.scoring import run_episodes
 from rvfs_jax.kernels.pairs import StepCount
@@ -22,7 +23,7 @@ from rvfs_jax.learners.sweep import Learner, State
 from rvfs_jax.learners.sweep.learner import Stretch
 from rvfs_jax.learners.sweep.state import Findings
 from rvfs_jax.protocol import Fault
-from rvfs_jax.pytrees import PyTree, by_name, from_names
+from rvfs_jax.pytrees import PyTree, by_name, concatenate, from_names, take
 from rvfs_jax.values.base import Traits
 
 _STRETCH_WORK, _MOST_STRETCHES = 1 << 27, 32
@@ -32,10 +33,7 @@ _HOST_STEP = 1 << 14
 """A step of a simulator on the host counts as this many numbers."""
 
 _SCORING_SHARE, _MOST_EPISODES = 0.1, 1 << 15
-"""Scoring takes this share of what the round has cost, unless the first batch's returns all agree."""
-
-_AGREEING_BATCHES = 4
-"""After a failed round this many must agree, since a rare return may be what it failed on."""
+"""Scoring takes this share of what the round has cost. Returns that agree may still hide a rare loss."""
 
 _AUDIT_STEPS, _AUDIT_PAIRS, _MOST_AUDITS = 8000, 400, 512
 """An audit draws each pair once more. With fewer pairs than this, a rare outcome would slip through
@@ -62,6 +60,8 @@ class Round(TypedDict):
     played: dict[str, Any] | None  # the first batch of scored episodes
     returns: np.ndarray | None
     cut_short: bool  # the steps ran out after the score
+    batches: int  # of episodes to test after the first
+    audits: int  # how many more times each pair has been drawn
 
 
 def _pass(name: str) -> Any:
@@ -82,16 +82,20 @@ _PASSES = {
 }
 
 
-def begin(ledger: Ledger, learner: Learner, last: Lasting | None, bounds: tuple[float, float]) -> Round:
-    """A round that starts from the last one's core sets."""
+def begin(
+    ledger: Ledger, learner: Learner, last: Lasting | None, bounds: tuple[float, float], tests: int | None
+) -> Round:
+    """A round that starts from the last one's core sets, and tests at least `tests` episodes."""
     arrays = {name: np.zeros(x.shape, x.dtype) for name, x in by_name(_like(learner, ledger.key)).items()}
     arrays["bounds"] = np.array(bounds, np.float32)
     for name, old in last["core"].items() if last else ():
         common = tuple(map(slice, np.minimum(old.shape, arrays[name].shape)))
         arrays[name][common] = old[common]
     shapes = learner.shapes
+    batches = ((tests or 1) - 1) // shapes.tested
     return Round(
         phases=["forward", "backward", *["clone"] * (not shapes.direct), "score", "verify"]
+        + ["further"] * (batches > 0)
         + ["audit"] * shapes.deterministic,
         index=0,
         key=ledger.next_key(),
@@ -102,6 +106,8 @@ def begin(ledger: Ledger, learner: Learner, last: Lasting | None, bounds: tuple[
         played=None,
         returns=None,
         cut_short=False,
+        batches=batches,
+        audits=0,
     )
 
 
@@ -121,6 +127,12 @@ def core_sizes(now: Round, horizon: int) -> list[int]:
     return np.broadcast_to(np.asarray(now["arrays"]["core/size"]), horizon).tolist()
 
 
+def starts_held(now: Round, learner: Learner) -> int:
+    """How many start states a table holds."""
+    size = int(np.asarray(now["arrays"]["core/size"])[0])
+    return int((np.asarray(now["arrays"]["depths"])[:size] == 0).sum()) if learner.shapes.shared else size
+
+
 def lasting(now: Round, learner: Learner) -> Lasting:
     core = {name: np.asarray(x) for name, x in now["arrays"].items() if name.startswith(("core/", "depths"))}
     return Lasting(core=core, values=state_of(now, learner).values)
@@ -131,9 +143,14 @@ def advance(now: Round, ledger: Ledger, learner: Learner, effort: int = 1) -> tu
     phase, horizon = now["phases"][0], learner.sim.horizon
     length = horizon * (int(learner.config.clone_batches) if phase == "clone" else 1)
     try:
+        if phase == "clone" and not now["index"]:
+            ledger.reserve(int(learner.config.clone_batches) * learner.shapes.clone_batch)
         if phase in _PASSES:
             last = min(now["index"] + _stretch(learner, phase, length, effort), length)
             reached = _run(now, ledger, learner, phase, now["key"], last)
+        elif phase == "further":
+            reached, length = now["index"] + 1, now["batches"]
+            _test_further(now, ledger, learner)
         else:
             reached = length
             (_score if phase == "score" else _audit)(now, ledger, learner)
@@ -148,7 +165,10 @@ def advance(now: Round, ledger: Ledger, learner: Learner, effort: int = 1) -> tu
         if phase == "forward":
             _check_features(now, learner)
     layer = (reached - 1) % horizon
-    return "verify" if phase == "audit" else phase, horizon - 1 - layer if phase == "backward" else layer
+    return "verify" if phase in (
+        "further",
+        "audit",
+    ) else phase, horizon - 1 - layer if phase == "backward" else layer
 
 
 def _stretch(learner: Learner, phase: str, length: int, effort: int) -> int:
@@ -171,7 +191,9 @@ def _run(
     state = state_of(now, learner)._replace(spent=StepCount.up_to(ledger.remaining))
     watching = not (now["overflowed"] or pays)
     stretch = Stretch(
-        np.int32(now["index"]), np.int32(last), np.bool_(watching) if name == "forward" else None
+        np.int32(0 if pays else now["index"]),
+        np.int32(last),
+        np.bool_(watching) if name == "forward" else None,
     )
     rest = {"forward": [now["fitted"]], "verify": [now["played"] and Episodes(**now["played"])]}.get(name, [])
     state, reached = _PASSES[name](key, learner, learner.sim.replicated(state), stretch, *rest)
@@ -180,7 +202,7 @@ def _run(
     now["overflowed"] = bool((full | crowded).any())
     if count.steps:
         ledger.spend(pays or name, int(count.steps))
-    Fault.check(count.fault, int(count.fault_layer))
+    Fault.check(count.fault, int(count.fault_layer), count.glimpse)
     if count.starved:
         raise OutOfStepsError
     return int(reached)
@@ -216,12 +238,49 @@ def _score(now: Round, ledger: Ledger, learner: Learner) -> None:
     steps = min(_SCORING_SHARE * (ledger.steps - now["began"]), ledger.remaining / 2)
     first = play(shapes.kept)
     batches = int(min(steps / sim.horizon, _MOST_EPISODES)) // shapes.episodes
-    if not np.ptp(first.returns):
-        batches = min(batches, 1 if shapes.deterministic or now["fitted"] is None else _AGREEING_BATCHES)
+    if shapes.deterministic and not np.ptp(first.returns):
+        batches = 1
     returns = np.concatenate([first.returns, *(play(shapes.kept).returns for _ in range(batches - 1))])
-    now["played"], now["returns"] = first._asdict(), returns.astype(np.float64)
+    now["played"], now["returns"] = _stored(first), returns
     low, high = np.asarray(now["arrays"]["bounds"])
     now["arrays"]["bounds"] = np.array([min(low, returns.min()), max(high, returns.max())], np.float32)
+
+
+def _stored(played: Episodes) -> dict[str, Any]:
+    return played._replace(returns=played.returns.astype(np.float32))._asdict()
+
+
+def _test_further(now: Round, ledger: Ledger, learner: Learner) -> None:
+    """Test one more batch of episodes, and join its findings to those before."""
+    sim, shapes, share = learner.sim, learner.shapes, 1 / (now["index"] + 2)
+    old = jax.tree.map(np.array, findings(now))  # A copy, since the next pass takes the buffers.
+    played = run_episodes(ledger, sim, learner.policy(state_of(now, learner)), shapes.episodes, shapes.kept)
+    now["played"], now["returns"] = _stored(played), np.append(np.asarray(now["returns"]), played.returns)
+    _run(now, ledger, learner, "verify", ledger.next_key(), sim.horizon, pays="verify")
+    new = findings(now)
+    joined = old._replace(
+        noisy=old.noisy | new.noisy,
+        widths=np.maximum(old.widths, new.widths),
+        tests=old.tests + new.tests,
+        failures=old.failures + new.failures,
+        shortfall=old.shortfall + share * (new.shortfall - old.shortfall),
+        clear_shortfall=old.clear_shortfall + share * (new.clear_shortfall - old.clear_shortfall),
+    )
+    now["arrays"] |= by_name({"findings": joined})
+
+
+def sources(now: Round, learner: Learner, rng: np.random.Generator) -> tuple[PyTree, np.ndarray]:
+    """Live states with their layers: half from the policy's episodes, and half from the core sets."""
+    assert now["played"] is not None
+    state = state_of(now, learner)
+    core, depths = jax.device_get((state.core, state.depths))
+    held = np.arange(core.actions.shape[1]) < core.size[:, None]
+    parts = []
+    for states, live in ((now["played"]["states"], now["played"]["live"]), (core.states, held)):
+        places = rng.permutation(np.argwhere(live))[: hidden.SOURCES // 2].T
+        pooled = live is held and learner.shapes.shared
+        parts.append((take(states, tuple(places)), depths[places[1]] if pooled else places[0]))
+    return concatenate(parts)
 
 
 def _audit(now: Round, ledger: Ledger, learner: Learner) -> None:
@@ -232,12 +291,14 @@ def _audit(now: Round, ledger: Ledger, learner: Learner) -> None:
     chunk, kept = learner.shapes.chunk, by_name({"findings": found})
     allowance = min(_AUDIT_STEPS * (1 - found.drawn_pairs.sum() / _AUDIT_PAIRS), ledger.max_steps / 4)
     steps = max((-(-found.drawn_pairs // chunk) * chunk).sum(), 1)
-    adding_none = dataclasses.replace(learner, config=dataclasses.replace(learner.config, limit=np.int32(0)))
+    config = dataclasses.replace(learner.config, limit=np.int32(0), starts=np.int32(0))
+    adding_none = dataclasses.replace(learner, config=config)
     try:
         for _ in range(int(np.clip(allowance // steps, 1, _MOST_AUDITS))):
             _run(now, ledger, adding_none, "forward", ledger.next_key(), learner.sim.horizon, pays="verify")
             if (differs := findings(now).outcomes != found.outcomes).any():
                 kept["findings/noisy"] = differs
                 break
+            now["audits"] += 1
     finally:
         now["arrays"], now["overflowed"] = now["arrays"] | kept, False

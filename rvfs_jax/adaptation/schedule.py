@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvfs_jax.adaptation import census, verdict
+from rvfs_jax.adaptation import census, hidden, verdict
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status
 from rvfs_jax.adaptation.pilot import LOW_DIMENSION
 from rvfs_jax.adaptation.scoring import Score, run_episodes
@@ -143,7 +143,7 @@ class Chooser:
             or ledger.remaining < _LEAST_FOR_A_RESCUE
         ):
             return None
-        if pilot["exact"] and best["issue"] not in ("full", "wide"):
+        if pilot["exact"] and not pilot["hidden"] and best["issue"] not in ("full", "wide"):
             return None  # A table holds every observation, so a network has nothing to add.
         if info.status is not None:
             return f"the sweep ended as {info.status}"
@@ -197,4 +197,7 @@ class Chooser:
         said = list(state["notes"])
         if _sweep_score(state) and _stream_score(state):
             said.append(f"The better return on fresh episodes came from the {name}.")
-        return outcome._replace(notes=(*said, *outcome.notes))
+        pilot = state["sweep"] and state["sweep"]["pilot"]
+        hides = [hidden.WARNING] if state["stream"]["hidden"] or (pilot and pilot["hidden"]) else []
+        warnings = tuple(dict.fromkeys([*hides, *outcome.warnings]))
+        return outcome._replace(notes=(*said, *outcome.notes), warnings=warnings)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.kernels.rollout import Episodes, play
-from rvfs_jax.protocol import Fault, Simulator
+from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle, storable
 
 SHORTFALL = "The executable policy returns"
@@ -31,17 +31,24 @@ class Score(NamedTuple):
         return Score(float(returns.mean()), float(spread / math.sqrt(len(returns))), len(returns))
 
 
+def pooled(first: Score, second: Score) -> Score:
+    """The score of both sets of episodes together."""
+    count = first.episodes + second.episodes
+    mean = first.mean + (second.mean - first.mean) * second.episodes / count
+    squares = sum(n * ((n - 1) * error**2 + (own - mean) ** 2) for own, error, n in (first, second))
+    return Score(mean, math.sqrt(squares / (count - 1) / count), count)
+
+
 def run_episodes(
     ledger: Ledger, sim: Simulator, policy: Any, batch: int, kept: int = 0, phase: str = "score"
 ) -> Episodes:
-    """One batch of episodes, paid for from the ledger and brought to the host."""
+    """One batch of episodes, paid for from the ledger and brought to the host, with returns in float64."""
     batch = sim.round_up(batch)
     per_layer = batch * (1 + getattr(policy, "steps_per_call", 0))
     ledger.reserve(per_layer * sim.horizon)
     episodes = jax.device_get(play(ledger.next_key(), sim, Bundle(policy), batch, kept))
     ledger.spend(phase, per_layer * int(episodes.layers))
-    Fault.check_layers(episodes.faults)
-    return episodes
+    return episodes._replace(returns=episodes.totals())
 
 
 def shortfall(clone: Score, planner: Score) -> str | None:

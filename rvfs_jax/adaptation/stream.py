@@ -16,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvfs_jax.adaptation import hidden
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
-from rvfs_jax.adaptation.scoring import Score, run_episodes
+from rvfs_jax.adaptation.scoring import Score, pooled, run_episodes
 from rvfs_jax.learners import stream
-from rvfs_jax.policies.base import observation_spec
+from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.pytrees import by_name, from_names
 
@@ -34,6 +35,9 @@ _SCORING_SHARE, _MOST_SCORES, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 8, 16, 409
 _WORSE = 2.5
 """A later policy has seen more data, so it is kept unless it is this many standard errors worse."""
 
+_HIDDEN_SHARE = 16
+"""The check for hidden state is made only if this many times its cost is left."""
+
 _CHUNK_WORK, _MOST_ITERATIONS = 1 << 24, 32
 """A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
 
@@ -42,12 +46,12 @@ _CHUNK_WORK, _MOST_ITERATIONS = 1 << 24, 32
 def _chunk(key: Array, learner: stream.Learner, state: stream.State, count: Array) -> Any:
     """Up to `count` iterations, fewer after a fault. Keys follow the iteration, however chunks fall."""
 
-    def step(carry: tuple[stream.State, Array]) -> tuple[stream.State, Array]:
+    def step(carry: tuple[stream.State, Any]) -> tuple[stream.State, Any]:
         state, info = learner.step(jax.random.fold_in(key, carry[0].iteration), carry[0])
-        return state, jnp.stack([info.fault, info.fault_layer])
+        return state, (info.fault, info.fault_layer.astype(jnp.int32), info.fault_observation)
 
     end = state.iteration + count
-    first = state, jnp.zeros(2, jnp.int32)
+    first = state, (jnp.int32(0), jnp.int32(0), jnp.zeros(Fault.SHOWN + 1, jnp.float32))
     return jax.lax.while_loop(lambda c: (c[0].iteration < end) & (c[1][0] == Fault.NONE), step, first)
 
 
@@ -84,6 +88,7 @@ class Stream:
             "began": ledger.steps,
             "best": None,  # the policy's arrays, and its score
             "rose": True,  # in the last period
+            "hidden": False,  # the observation has proved to hide state
         }
 
     def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
@@ -93,7 +98,8 @@ class Stream:
         if period is None:
             return state, self._begin_period(state, ledger, learner)
         # Scores often cost less than their most, and what they leave goes to learning.
-        spare = min(period["limit"], ledger.max_steps) - ledger.steps - period["episodes"] * sim.horizon
+        held_back = period["episodes"] * sim.horizon * (1 if state["best"] is None else 2)  # for a rematch
+        spare = min(period["limit"], ledger.max_steps) - ledger.steps - held_back
         end = state["iteration"] + max(spare // learner.config.batch, 0)
         share = (period["scored"] + 1) / period["scores"]
         due = period["first"] + math.ceil(share * (end - period["first"])) - state["iteration"]
@@ -153,17 +159,24 @@ class Stream:
         )
         now = sim.replicated(now._replace(period=jnp.array([state["period"]["first"], end], jnp.int32)))
         now, fault = _chunk(state["key"], learner, now, np.int32(count))
-        iteration, (code, layer), size = jax.device_get((now.iteration, fault, now.core.size))
+        iteration, (code, layer, glimpse), size = jax.device_get((now.iteration, fault, now.core.size))
         ledger.spend("stream", (int(iteration) - state["iteration"]) * batch)
         state["arrays"], state["iteration"] = by_name(now), int(iteration)
-        Fault.check(code, int(layer))
+        Fault.check(code, int(layer), glimpse)
         return Info("stream", core_pairs=int(size))
 
     def _score(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, last: bool) -> Info:
         now, period = self._arrays(state, ledger, learner), state["period"]
         policy = learner.policy(now)
         score = Score.of(run_episodes(ledger, learner.sim, policy, period["episodes"]).returns)
-        if state["best"] is None or not better(Score(*state["best"]["score"]), score, _WORSE):
+        if (
+            not state["periods"]
+            and not period["scored"]
+            and ledger.remaining > _HIDDEN_SHARE * hidden.MOST_STEPS
+        ):
+            places = jax.device_get(now.walkers.places)
+            state["hidden"] = hidden.hides_state(ledger, learner.sim, places.state, places.layer)
+        if state["best"] is None or not self._stays_best(state["best"], policy, score, ledger, learner.sim):
             # A copy, since the next chunk takes the buffers.
             arrays = jax.tree.map(np.array, by_name(policy.params))
             state["best"] = {"arrays": arrays, "score": list(score)}
@@ -181,6 +194,14 @@ class Stream:
             "core_pairs": np.bincount(layers, minlength=learner.sim.horizon).tolist(),
         }
         return Info("score", core_pairs=len(layers), round=record)
+
+    def _stays_best(self, best: Any, like: Policy, rival: Score, ledger: Ledger, sim: Simulator) -> bool:
+        """The best policy won by its score, which may have been luck, so it gets fresh episodes."""
+        if better(Score(*best["score"]), rival, _WORSE) and ledger.remaining >= rival.episodes * sim.horizon:
+            policy = dataclasses.replace(like, params=sim.replicated(from_names(like.params, best["arrays"])))
+            fresh = Score.of(run_episodes(ledger, sim, policy, rival.episodes).returns)
+            best["score"] = list(pooled(Score(*best["score"]), fresh))
+        return better(Score(*best["score"]), rival, _WORSE)
 
     def recent(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Score:
         """The best score or, if they are more, the recent episodes of the trials."""
@@ -200,4 +221,5 @@ class Stream:
             policy = dataclasses.replace(policy, params=from_names(policy.params, state["best"]["arrays"]))
         policy = jax.tree.map(jnp.array, policy)
         notes = (policy.family.value.describe(policy.params),)
-        return Outcome(policy, learner.planner(policy), VALUES, notes=notes, schedule="stream")
+        said: Any = {"notes": notes, "warnings": (hidden.WARNING,) * state["hidden"]}
+        return Outcome(policy, learner.planner(policy), VALUES, schedule="stream", **said)

@@ -8,15 +8,16 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from rvfs_jax.adaptation import classes, plans, rounds, verdict
+from rvfs_jax.adaptation import classes, hidden, plans, rounds, verdict
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import Pilot, describe, look_closer, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.scoring import Score, run_episodes, shortfall
+from rvfs_jax.adaptation.scoring import Score, pooled, run_episodes, shortfall
 from rvfs_jax.adaptation.verdict import Report
 from rvfs_jax.learners.sweep import Learner, Plan, configure
 from rvfs_jax.learners.sweep.config import memory_needed
+from rvfs_jax.learners.sweep.state import Findings
 from rvfs_jax.policies.base import Policy, PolicyClass, observation_spec
 from rvfs_jax.policies.planner import Planner
 from rvfs_jax.protocol import Simulator
@@ -35,8 +36,6 @@ _LEADER_SHARE = 8
 
 _PESSIMISM = 0.8
 """`Regression.caution`, for as long as it helps."""
-
-_CONVERGED = Status.CONVERGED, "Every test passed along fresh episodes of the policy."
 
 
 class Attempt(TypedDict):
@@ -67,6 +66,7 @@ class Best(TypedDict):
     shared: bool
     estimate: float
     issue: str
+    draws: list[int]  # the start states that it saw, and the fewest draws of a pair
 
 
 class Search(TypedDict):
@@ -144,7 +144,8 @@ class Sweep:
         if len(tried := [attempt["name"] for attempt in state["attempts"] if attempt["plan"]]) > 1:
             notes.append(f"Of {', '.join(tried)}, the best return on fresh episodes came from {recipe.name}.")
         policy = Policy.of(ledger.key, sim, recipe.policies, best["policy"])
-        said = {"notes": tuple(notes), "warnings": tuple(state["warnings"])}
+        hides = [hidden.WARNING] if state["pilot"] and state["pilot"]["hidden"] else []
+        said = {"notes": tuple(notes), "warnings": (*hides, *state["warnings"])}
         return Outcome(policy, _planner(recipe, best), recipe.name, schedule="sweep", **said)  # type: ignore[arg-type]
 
 
@@ -197,7 +198,7 @@ class Searcher:
         state["active"] = [other is attempt for other in state["attempts"]].index(True)
         state["plan"], state["round"] = (
             dataclasses.asdict(plan),
-            rounds.begin(self.ledger, learner, last, bounds),
+            rounds.begin(self.ledger, learner, last, bounds, plan.num_test),
         )
         return None, ""
 
@@ -230,13 +231,11 @@ class Searcher:
     ) -> Info:
         report = self.report(now, plan, attempt)
         found, score = report.found, report.score
-        if found.noisy.any() and not now["cut_short"]:
+        if not now["cut_short"] and (surprise := self.correct_pilot(now, learner, plan, found)):
             self.keep(now, learner, attempt, report, "shortfall")
-            self.pilot["deterministic"], self.pilot["rare"] = False, True
-            self.state["notes"].append(
-                f"A pair at layer {found.noisy.argmax()} gave two different draws, so each now gets several."
-            )
-            self.begin(attempt)
+            self.state["notes"].append(surprise)
+            self.choose_classes()
+            self.begin(self.state["attempts"][0])
             return info
         pessimism = self.pessimism(attempt, report)
         issue = verdict.failed_test(self.pilot, report) or "shortfall" * now["cut_short"]
@@ -266,6 +265,26 @@ class Searcher:
         if status not in (None, Status.CONVERGED):
             self.compare_planner()
         return info._replace(round=record, status=status, message=message)
+
+    def correct_pilot(self, now: rounds.Round, learner: Learner, plan: Plan, found: Findings) -> str | None:
+        """If the round rested on a wrong picture of the simulator, mend that, and say how it was wrong."""
+        pilot, ledger = self.pilot, self.ledger
+        if found.noisy.any():
+            pilot["deterministic"], pilot["rare"] = False, True
+            return (
+                f"A pair at layer {found.noisy.argmax()} gave two different draws, so each now gets several."
+            )
+        may_repeat = plan.exact or (pilot["whole"] and plan.direct)
+        if may_repeat and not pilot["hidden"] and ledger.remaining > 8 * hidden.MOST_STEPS:
+            sources = rounds.sources(now, learner, ledger.next_rng())
+            if hidden.hides_state(ledger, self.sim, *sources):
+                # That look-alikes turned up among so few states also shows that observations repeat.
+                pilot["hidden"], pilot["exact"], pilot["fixed_start"] = True, True, False
+                return "Backups are averaged over the states that look alike."
+        if plan.exact and plan.fixed_start and rounds.starts_held(now, learner) > 1:
+            pilot["fixed_start"] = False
+            return "A rare start state turned up, so more episodes are played."
+        return None
 
     def report(self, now: rounds.Round, plan: Plan, attempt: Attempt) -> Report:
         pilot, returns, found = self.pilot, now["returns"], rounds.findings(now)
@@ -305,11 +324,14 @@ class Searcher:
         if score.mean - before.mean > 2 * math.hypot(score.stderr, before.stderr) + allowed / 4:
             self.state["rose_at"] = self.ledger.steps
         if best and not verdict.replaces(report, issue, before, best["issue"], allowed):
-            return False
+            self.rematch(best, learner, score.episodes)
+            if not verdict.replaces(report, issue, Score(*best["score"]), best["issue"], allowed):
+                return False
         arrays = rounds.state_of(now, learner)
         draws = self.sweep.settings.num_samples or (
             1 if plan.deterministic else int(np.clip(plan.most, 8, 256))
         )
+        each = learner.shapes.draws if plan.shared or plan.hidden else plan.least
         self.state["best"] = Best(
             name=attempt["name"],
             score=list(score),
@@ -319,8 +341,19 @@ class Searcher:
             shared=plan.shared,
             estimate=report.estimate,
             issue=issue,
+            draws=[max(int(learner.config.starts), plan.num_test or 0), each + now["audits"]],
         )
         return True
+
+    def rematch(self, best: Best, learner: Learner, episodes: int) -> None:
+        """The best policy won by its score, which may have been luck. Add fresh episodes to that."""
+        ledger, sim, batch = self.ledger, self.sim, learner.shapes.episodes
+        policy = Policy.of(ledger.key, sim, self.recipe(best["name"]).policies, best["policy"])
+        batches = min(episodes, ledger.remaining // (2 * sim.horizon)) // batch
+        if returns := [
+            run_episodes(ledger, sim, policy, batch, learner.shapes.kept).returns for _ in range(batches)
+        ]:
+            best["score"] = list(pooled(Score(*best["score"]), Score.of(np.concatenate(returns))))
 
     def update(self, attempt: Attempt, report: Report, issue: str, cost: int) -> None:
         """Bring a class's record up to date, and decide whether it gets another round."""
@@ -354,7 +387,9 @@ class Searcher:
                 self.pilot, self.sweep.settings.epsilon, Score(*best["score"])
             )
             rivals = [attempt for attempt in untried if attempt["eager"] and not sure]
-            return self.begin(rivals[0]) if rivals and ledger.remaining >= 2 * ledger.steps else _CONVERGED
+            if rivals and ledger.remaining >= 2 * ledger.steps:
+                return self.begin(rivals[0])
+            return Status.CONVERGED, verdict.passed(*best["draws"])
         stalled = (
             ledger.steps > max(_STALL_STEPS, _STALL_FACTOR * self.state["rose_at"]) and not ledger.patient
         )
@@ -405,7 +440,7 @@ class Searcher:
 
     def out_of_steps(self) -> tuple[Status, str]:
         if self.state["best"] and not self.state["best"]["issue"]:
-            return _CONVERGED
+            return Status.CONVERGED, verdict.passed(*self.state["best"]["draws"])
         return Status.STEP_BUDGET, (
             f"The run did not converge: its next round would pass the budget of {self.ledger.max_steps:,} "
             "simulator steps. Raise max_steps (--max-steps)."

@@ -81,6 +81,17 @@ def failed_test(pilot: Pilot, report: Report) -> str:
     return "estimate" if (excess if flawless else abs(excess)) > 2 * allowed + 3 * noise else ""
 
 
+def passed(starts: int, draws: int) -> str:
+    """What `converged` says. An event that `n` draws did not show is rarer than this, at 95% confidence."""
+    start, outcome = (1 - 0.05 ** (1 / count) for count in (starts, draws))
+    return (
+        f"Every test passed along fresh episodes of the policy. It could have missed a rare event: a start "
+        f"with a chance under {start:.2g}, or an outcome of one action with a chance under {outcome:.2g}. To "
+        f"look further, raise num_test (--num-test) past {starts:,} or num_samples (--num-samples) past "
+        f"{draws:,}."
+    )
+
+
 def replaces(report: Report, issue: str, best: Score, best_issue: str, allowed: float) -> bool:
     """Whether this round's policy is kept over the best so far. A close call goes to the larger round."""
     doubt = math.hypot(report.score.stderr, best.stderr)

@@ -28,21 +28,21 @@ class StepCount(NamedTuple):
     starved: Array  # [] bool: some draws were not made, since they would have passed the limit
     fault: Array  # [] int32: the first one, see `Fault`
     fault_layer: Array  # [] int32
+    glimpse: Array  # of the state from which the fault came
 
     @staticmethod
     def up_to(limit: int) -> StepCount:
-        zero = np.int32(0)
-        return StepCount(zero, np.int32(min(limit, MOST_STEPS)), np.False_, zero, zero)  # type: ignore[arg-type]
+        zero, blank = np.int32(0), np.zeros(Fault.SHOWN + 1, np.float32)
+        return StepCount(zero, np.int32(min(limit, MOST_STEPS)), np.False_, zero, zero, blank)  # type: ignore[arg-type]
 
     def affords(self, share: float, draws: ArrayLike) -> Array:
         """How many times this share of the steps left pays for `draws`."""
         return (share * (self.limit - self.steps) / jnp.maximum(draws, 1)).astype(jnp.int32)
 
-    def with_fault(self, fault: Array, layer: ArrayLike) -> StepCount:
-        first = self.fault == Fault.NONE
-        return self._replace(
-            fault=jnp.where(first, fault, self.fault), fault_layer=jnp.where(first, layer, self.fault_layer)
-        )
+    def with_fault(self, fault: Array, layer: ArrayLike, glimpse: ArrayLike = 0) -> StepCount:
+        new, old = (fault, layer, glimpse), (self.fault, self.fault_layer, self.glimpse)
+        first = (jnp.where(self.fault == Fault.NONE, *both) for both in zip(new, old, strict=True))
+        return StepCount(self.steps, self.limit, self.starved, *first)
 
 
 def marked_first(mask: Array) -> Array:
@@ -65,6 +65,7 @@ def draw_pairs(
     chunk: int,
     shared_key: bool = False,
     params: tuple[PyTree, ...] = (),
+    alike: int = 0,
 ) -> tuple[T, StepCount]:
     """Draw from each pair that `wanted` marks, and reduce the draws as they come.
 
@@ -85,6 +86,7 @@ def draw_pairs(
         chunk: the draws made at once, a multiple of the number of devices.
         shared_key: draws of one state and one number share their random numbers, whatever the action.
         params: arrays for `read`.
+        alike: if not 0, `states` is `[M, alike, ...]`, and a pair's draws take its states in turn.
     """
     chex.assert_shape(wanted, (None, sim.num_actions))
     pairs, size = marked_first(wanted.ravel()), wanted.sum(dtype=jnp.int32)
@@ -95,18 +97,22 @@ def draw_pairs(
         moved = sim.step(fork(key, stream), state, action)
         return read(moved, *params), moved.fault
 
+    def source(pair: Array, number: Array) -> State:
+        row = jax.lax.div(pair, np.int32(sim.num_actions))
+        return take(states, (row, number % alike) if alike else row)
+
     def draw_chunk(index: Array, carry: tuple[T, Array]) -> tuple[T, Array]:
         items = index * chunk + jnp.arange(chunk, dtype=jnp.int32)
         number, pair = jax.lax.div(items, size), pairs[jax.lax.rem(items, size)]
         action = jax.lax.rem(pair, np.int32(sim.num_actions))
         stream = number * wanted.size + (pair - action if shared_key else pair)
-        sources = take(states, jax.lax.div(pair, np.int32(sim.num_actions)))
-        seen, faults = sim.map(one, stream, sources, action, shared=params)
-        return gather(carry[0], pair, number, seen), jnp.maximum(carry[1], faults.max())
+        seen, faults = sim.map(one, stream, source(pair, number), action, shared=params)
+        worst = jnp.stack([faults, pair, number])[:, faults.argmax()]
+        return gather(carry[0], pair, number, seen), jnp.where(carry[1][0] > 0, carry[1], worst)
 
-    result, fault = jax.lax.fori_loop(jnp.int32(0), chunks, draw_chunk, (start, jnp.int32(Fault.NONE)))
+    result, worst = jax.lax.fori_loop(jnp.int32(0), chunks, draw_chunk, (start, jnp.zeros(3, jnp.int32)))
     count = count._replace(steps=count.steps + chunks * chunk, starved=count.starved | (chunks < needed))
-    return result, count.with_fault(fault, layer)
+    return result, count.with_fault(worst[0], layer, sim.glimpse(source(worst[1], worst[2])))
 
 
 def step_each(

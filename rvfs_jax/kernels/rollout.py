@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
-from rvfs_jax.pytrees import Bundle
+from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, Transition, as_arrays
+from rvfs_jax.pytrees import Bundle, take
 
 
 class Trajectory(NamedTuple):
@@ -34,6 +35,13 @@ class Episodes(NamedTuple):
     states: State  # [H, kept, ...]
     live: Array  # [H, kept] bool
     breach: Array  # [] int32, the worst choice in a live state: 0 legal, 1 masked, 2 out of range
+    residues: Array  # [B] float32: what rounding took from each return
+    glimpses: Array  # [H, ...]: of the state with the layer's worst fault
+
+    def totals(self) -> np.ndarray:
+        """On the host: the returns `[B]` with all their digits, or the error of a fault."""
+        Fault.check_layers(self.faults, self.glimpses)
+        return np.asarray(self.returns, np.float64) + np.nan_to_num(np.asarray(self.residues))
 
 
 def _member(key: Array, policy: Any) -> Any:
@@ -112,10 +120,14 @@ def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int 
         )
         faults = done.faults.at[h].set(moved.fault.max())
         breach = jnp.maximum(done.breach, (breaches * live).max())
+        glimpses = done.glimpses.at[h].set(sim.glimpse(take(states, moved.fault.argmax())))
+        returns = done.returns + moved.reward
+        added = returns - done.returns  # Knuth's two-sum gives the rounding error exactly.
+        residues = done.residues + ((done.returns - (returns - added)) + (moved.reward - added))
         return (
             moved.state,
             moved.live,
-            Episodes(done.returns + moved.reward, h + 1, faults, seen, alive, breach),
+            Episodes(returns, h + 1, faults, seen, alive, breach, residues, glimpses),
         )
 
     blank = Episodes(
@@ -125,6 +137,8 @@ def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int 
         jax.tree.map(lambda x: jnp.broadcast_to(x[:kept], (sim.horizon, kept, *x.shape[1:])), states),
         jnp.zeros((sim.horizon, kept), bool),
         jnp.int32(0),
+        jnp.zeros(batch, jnp.float32),
+        jnp.zeros((sim.horizon, Fault.SHOWN + 1), jnp.float32),
     )
     first = (states, jax.vmap(sim.live)(states), blank)
     return jax.lax.while_loop(lambda c: (c[2].layers < sim.horizon) & c[1].any(), step, first)[2]

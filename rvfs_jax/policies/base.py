@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from rvfs_jax.kernels.backup import greedy
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.protocol import Observation, Simulator
-from rvfs_jax.pytrees import Bundle, PyTree, take
+from rvfs_jax.pytrees import Bundle, PyTree, take, to_device
 
 
 class Examples(NamedTuple):
@@ -67,7 +67,7 @@ class Policy:
     @staticmethod
     def of(key: Array, sim: Simulator, family: PolicyClass, params: PyTree) -> Policy:
         """The policy for `sim` with these parameters, stacked by layer. `key` is read for its type."""
-        params = jax.tree.map(jnp.asarray, params)
+        params = to_device(params)
         return Policy(Bundle(family), params, sim.horizon, sim.num_actions, observation_spec(key, sim))
 
     def __call__(self, obs: Observation, layer: ArrayLike, legal: ArrayLike | None = None) -> Array:

@@ -13,7 +13,7 @@ from jax import Array
 from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.checks import check_count, check_key, check_shapes
 from rvfs_jax.kernels.rollout import play
-from rvfs_jax.protocol import Environment, Fault, Simulator
+from rvfs_jax.protocol import Environment, Simulator
 from rvfs_jax.pytrees import Bundle
 
 _BATCH_BYTES = 1 << 28
@@ -55,8 +55,7 @@ def evaluate(key: Array, env: Environment, policy: Any, episodes: int = 1000) ->
                 f"policy chose an action out of range. Return one from 0 to {sim.num_actions - 1}."
             )
         masked |= bool(played.breach)
-        Fault.check_layers(played.faults)
-        returns.append(played.returns)
+        returns.append(played.totals())
     if masked:
         warnings.warn("policy chose illegal actions, so its score may mislead. Obey `legal`.", stacklevel=2)
     return Score.of(np.concatenate(returns)[:episodes])

@@ -64,6 +64,7 @@ class Info(NamedTuple):
     core_size: Array  # [] int32
     fault: Array  # [] int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
     fault_layer: Array  # [] int32: 0 if there is no fault
+    fault_observation: Array  # [9] float32: the first entries of the stepped state's, padded with infinities
 
 
 def _check(state: State) -> None:
@@ -167,6 +168,7 @@ class Learner:
             core.size,
             jnp.maximum(steps.fault.max(), bad_start),
             jnp.where(bad_start, Fault.AT_START, steps.places.layer.ravel()[worst] * steps.fault.any()),
+            sim.glimpse(take(steps.places.state, jnp.unravel_index(worst, steps.fault.shape))),
         )
         params |= trials.choice()
         changes = (steps.reward != jnp.roll(steps.reward, 1, 0)) & ~(

@@ -78,8 +78,8 @@ def fit(key: Array, sweep: Sweep, state: State, layer: Array) -> State:
         )
     else:
         state = state._replace(contenders=state.contenders.at[layer].set(_contenders(found)))
-    if sweep.rounding is not None:
-        doubted = found.in_doubt(sweep.rounding_at(layer)).sum() / jnp.maximum(used.sum(), 1)
+    if (rounding := sweep.rounding_at(layer)) is not None:
+        doubted = found.in_doubt(rounding).sum() / jnp.maximum(used.sum(), 1)
         state = note(state, layer, unsnapped=doubted, misfit=_misfit(fitting, sweep, data, found.backups))
     pairs = jnp.where(used.any(), state.core.size[sweep.slot(layer)], 0)
     level = data.targets.sum() / jnp.maximum(used.sum(), 1)
@@ -94,7 +94,7 @@ def _back_up(key: Array, sweep: Sweep, state: State, rows: Rows, layer: Array) -
         backups = Backups.of(jnp.zeros((*rows.legal.shape, 0), jnp.float32), rows.legal)
     else:
         backups = backups_of(sweep, params, take(state.kept, sweep.slot(layer)), rows.legal, layer)
-        if shapes.shared or shapes.deterministic:
+        if shapes.shared or shapes.deterministic or shapes.alike:
             return Contest.of(backups, sweep.rounding_at(layer)), state
     affordable = state.spent.affords(_SHARE, (layer + 1.0) * rows.legal.sum())
     found, count = contest(
@@ -132,7 +132,7 @@ def _errors(sweep: Sweep, params: PyTree, data: Regression, errors: Array) -> di
 
 
 def _misfit(key: Array, sweep: Sweep, data: Regression, backups: Backups) -> Array:
-    """A lower confidence bound on the root mean square error with which the class fits an action's backups."""
+    """A lower confidence bound on the root mean square error of the class's fit to an action's backups."""
 
     def one(means: Array, errors: Array, legal: Array) -> Array:
         params = sweep.values.fit(key, data._replace(targets=means * legal, weights=data.weights * legal))

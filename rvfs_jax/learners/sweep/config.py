@@ -13,8 +13,12 @@ from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle, nbytes
 from rvfs_jax.values.base import Traits, ValueClass, passing_width
 
-_START_DRAWS = 8192
-"""Start states cost no step, so a table draws enough to meet every one of a few hundred."""
+_START_DRAWS, _HOST_START_DRAWS = 8192, 256
+"""Start states cost no step, so a table draws enough to meet every one of a few hundred, or a rare one. A
+simulator on the host is slow, and gets fewer while they seem all the same."""
+
+MOST_TESTED = 256
+"""Episodes tested at once. A larger `num_test` is made up of batches."""
 
 _SPARE = 1 / 4
 """Room beyond a plan's states, as a share of them, for the pairs that fail along the policy's episodes."""
@@ -44,6 +48,7 @@ class Plan:
     num_regression: int | None = None
     num_test: int | None = None
     fixed_start: bool = False
+    hidden: bool = False  # a table's draws start from many states of each observation
     first: bool = True  # no round has come before
     sharper: bool = False  # it sees more than the last round did, so passing that one's test proves little
     typical: int = 0  # pairs at a layer in the last round
@@ -105,6 +110,7 @@ class Shapes:
     kept: int  # of those, how many keep their states
     tested: int  # and how many are tested
     test_draws: int
+    alike: int  # states kept for each observation, or 0 if one stands for them all
 
 
 @jax.tree_util.register_dataclass
@@ -191,12 +197,16 @@ def _shapes(plan: Plan, problem: Problem) -> Shapes:
             int(np.clip(power_below(2 * tested - 1), 128, 512)),
             max(power_below(problem.max_steps // (8 * sim.horizon)), 8),
         )
+    if plan.num_test:
+        tested = -(-plan.num_test // -(-plan.num_test // MOST_TESTED))
+        episodes = max(episodes, tested)
     pool = _pool(plan, rows, actions, draws)
+    alike = min(draws, power_below(problem.memory // (8 * pool * problem.state_bytes))) * plan.hidden
     kept_bytes = layers * (4 * pool * problem.dimension + 8 * rows * actions * draws)
     pairs = max(min(rows // (plan.num_regression or 3), plan.core_size), plan.held, 1)
     return Shapes(
         *(plan.deterministic, plan.exact, plan.shared, plan.direct, keeps_states),
-        keeps_draws=plan.shared or kept_bytes <= problem.memory // 4,
+        keeps_draws=plan.shared or plan.hidden or kept_bytes <= problem.memory // 4,
         contested=plan.most > test_draws,
         rows=rows,
         pairs=rows if keeps_states else pairs,
@@ -208,9 +218,17 @@ def _shapes(plan: Plan, problem: Problem) -> Shapes:
         clone_batch=0 if plan.direct else _clone_batch(plan, problem),
         episodes=sim.round_up(episodes),
         kept=min(episodes, power_below(problem.memory // (8 * sim.horizon * problem.state_bytes))),
-        tested=plan.num_test or min(tested, episodes),
+        tested=min(tested, episodes),
         test_draws=test_draws,
+        alike=alike,
     )
+
+
+def _starts(plan: Plan, problem: Problem, shapes: Shapes) -> int:
+    if not plan.exact:
+        return shapes.pool
+    slow = plan.fixed_start and getattr(problem.sim.env.value, "host", False)
+    return max(_HOST_START_DRAWS if slow else _START_DRAWS, plan.num_test or 0, plan.held * shapes.alike)
 
 
 def configure(plan: Plan, problem: Problem) -> Config:
@@ -225,7 +243,7 @@ def configure(plan: Plan, problem: Problem) -> Config:
         limit=np.int32(min(plan.states, shapes.pairs - int(_SPARE * shapes.pairs) * plan.exact)),
         least=np.int32(plan.least),
         most=np.int32(plan.most),
-        starts=np.int32(shapes.pool if not plan.exact else 1 if plan.fixed_start else _START_DRAWS),
+        starts=np.int32(_starts(plan, problem, shapes)),
         clone_batches=np.int32(0 if plan.direct else -(-plan.clone_episodes // shapes.clone_batch)),
         clone_draws=np.int32(min(plan.least, 64) if plan.exact else max(plan.least // 4, 1)),
         sharper=np.bool_(plan.sharper),

@@ -37,13 +37,20 @@ def begin(key: Array, sweep: Sweep, state: State) -> State:
         start = sim.init(key)
         return sweep.see(start, sim.observe(start), 0), sim.live(start), all_finite(sim.observe(start))
 
-    def offer(index: Array, carry: tuple[Pool, Array]) -> tuple[Pool, Array]:
+    def offer(index: Array, carry: tuple[Pool, Array, Any]) -> tuple[Pool, Array, Any]:
         seen, live, finite = jax.vmap(one)(forks(fork(key, index), batch))
         places = jnp.minimum(index * batch, shapes.pool - batch) + jnp.arange(batch, dtype=jnp.int32)
-        return carry[0].add(seen, live, places)[0], carry[1] & finite.all()
+        pool, rows = carry[0].add(seen, live, places)
+        return (
+            pool,
+            carry[1] & finite.all(),
+            carry[2] and carry[2].add(fork(key, -1 - index), seen.states, rows),
+        )
 
-    offered, finite = jax.lax.fori_loop(0, (sweep.config.starts + batch - 1) // batch, offer, (pool, True))
+    first = pool, True, state.alike and state.alike.cleared()
+    offered, finite, alike = jax.lax.fori_loop(0, (sweep.config.starts + batch - 1) // batch, offer, first)
     return state._replace(
+        alike=alike,
         pool=offered._replace(used=offered.used & ~pool.used),
         findings=jax.tree.map(jnp.zeros_like, state.findings),
         spent=state.spent.with_fault((~finite).astype(jnp.int32), Fault.AT_START),
@@ -62,7 +69,14 @@ def test(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -
     pool = (
         state.pool._replace(used=jnp.zeros_like(state.pool.used)) if shapes.shared else state.pool.cleared()
     )
-    state, pool, draws, outcomes = sweep.draw(drawing, state, layer, rows.states, wanted, pool, shapes.draws)
+    sources = rows.states
+    if state.alike is not None:
+        held = same(sweep.names(sources), state.pool.seen.names) & (jnp.arange(shapes.pool) < state.pool.size)
+        sources = state.alike.sources(sources, jnp.where(held.any(1), held.argmax(1), NO_ROOM))
+        state = state._replace(alike=state.alike.cleared())
+    state, pool, draws, outcomes = sweep.draw(
+        drawing, state, layer, sources, wanted, pool, shapes.draws, shapes.alike
+    )
     crowded = (draws.rows == NO_ROOM).any() & (layer + 1 < sweep.sim.horizon)
     if state.kept is not None:
         if shapes.shared:

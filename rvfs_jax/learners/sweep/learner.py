@@ -17,6 +17,7 @@ from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.pairs import StepCount
 from rvfs_jax.kernels.rollout import Episodes, play
 from rvfs_jax.learners.sweep import backward, cloning, forward, verify
+from rvfs_jax.learners.sweep.alike import Alike
 from rvfs_jax.learners.sweep.pool import Pool
 from rvfs_jax.learners.sweep.state import Draws, Findings, State
 from rvfs_jax.learners.sweep.sweep import Sweep
@@ -146,6 +147,7 @@ class Learner(Sweep):
             losses=jnp.zeros((horizon, rows), jnp.float32),
             contenders=jnp.zeros((horizon, actions), bool),
             walkers=None if shapes.direct else _zeros(start, shapes.clone_batch),
+            alike=Alike.empty(start, shapes.pool, shapes.alike) if shapes.alike else None,
         )
         frame, values, policy = jax.eval_shape(functools.partial(self._fits, key), state)
         return state._replace(
@@ -180,7 +182,7 @@ def _after(state: State, played: Episodes) -> State:
         jnp.minimum(state.bounds[0], played.returns.min()),
         jnp.maximum(state.bounds[1], played.returns.max()),
     )
-    count = count.with_fault(take(played.faults, layer), layer)
+    count = count.with_fault(take(played.faults, layer), layer, take(played.glimpses, layer))
     return state._replace(spent=count, bounds=jnp.stack([low, high]))
 
 
@@ -188,7 +190,7 @@ def _info(state: State, played: Episodes) -> Info:
     found, returns = state.findings, played.returns
     return Info(
         simulator_steps=state.spent.steps,
-        return_mean=returns.mean(),
+        return_mean=returns.mean() + played.residues.mean(),
         return_stderr=returns.std(ddof=1) / len(returns) ** 0.5,
         core_pairs=jnp.broadcast_to(state.core.size, found.full.shape),
         widths=found.widths,

@@ -9,6 +9,7 @@ from jax import Array
 
 from rvfs_jax.kernels.core_set import CoreSet
 from rvfs_jax.kernels.pairs import StepCount
+from rvfs_jax.learners.sweep.alike import Alike
 from rvfs_jax.learners.sweep.pool import Pool
 from rvfs_jax.protocol import State as SimulatorState
 from rvfs_jax.pytrees import PyTree
@@ -69,3 +70,4 @@ class State(NamedTuple):
     losses: Array  # [H, M]: the expected loss of each regression state's action
     contenders: Array  # [H, A] bool: a few actions, among which each of those states has its best
     walkers: SimulatorState | None  # [clone batch, ...]
+    alike: Alike | None  # by the rows of `pool`, where the observation hides state

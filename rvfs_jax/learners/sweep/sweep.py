@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels.contest import Rounding
+from rvfs_jax.kernels.keys import fork
 from rvfs_jax.kernels.pairs import draw_pairs
 from rvfs_jax.learners.sweep.config import Config, Shapes
 from rvfs_jax.learners.sweep.pool import ENDED, Pool, Seen
@@ -140,17 +141,23 @@ class Sweep:
         wanted: Array,
         pool: Pool,
         n: int,
+        alike: int = 0,
     ) -> tuple[State, Pool, Draws, Array]:
-        """`n` draws of each wanted pair, whose next states join `pool`. The last result hashes them all."""
+        """`n` draws of each wanted pair, whose next states join `pool`. The last result hashes them all.
+
+        With `alike`, each row of `states` has that many, and the next states join `state.alike` too.
+        """
         size = wanted.size * n
 
         def read(moved: Transition) -> tuple[Seen, Array, Array]:
             return self.see(moved.state, moved.observation, self.deeper(layer)), moved.reward, moved.live
 
         def gather(result: PyTree, pairs: Array, numbers: Array, found: tuple[Seen, Array, Array]) -> PyTree:
-            (pool, rewards, rows, outcomes), (seen, reward, live) = result, found
+            (pool, rewards, rows, outcomes, sample), (seen, reward, live) = result, found
             places = jnp.where(numbers < n, pairs * n + numbers, size)
             pool, landed = pool.add(seen, live & (numbers < n), places)
+            if alike:
+                sample = sample.add(fork(key, -1 - places[0]), seen.states, landed)
             if self.shapes.deterministic:
                 outcomes += jax.vmap(fingerprint)((seen.names, reward, live, pairs))[:, 0].sum(
                     dtype=jnp.uint32
@@ -159,16 +166,17 @@ class Sweep:
                 rewards.at[places].set(reward, mode="drop"),
                 rows.at[places].set(landed, mode="drop"),
             )
-            return pool, rewards, rows, outcomes
+            return pool, rewards, rows, outcomes, sample
 
         blank = pool, jnp.zeros(size, jnp.float32), jnp.full(size, ENDED, jnp.int32), jnp.uint32(0)
-        (pool, rewards, rows, outcomes), count = draw_pairs(
-            *(key, self.sim, state.spent, layer, states, wanted, n, read, gather, blank),
+        (pool, rewards, rows, outcomes, sample), count = draw_pairs(
+            *(key, self.sim, state.spent, layer, states, wanted, n, read, gather, (*blank, state.alike)),
             chunk=self.shapes.chunk,
+            alike=alike,
             # Whitening tells signal from noise by comparing pairs, so theirs must be independent.
             shared_key=self.shapes.exact,
         )
         draws = Draws(
             rewards.reshape(*wanted.shape, n), rows.reshape(*wanted.shape, n), pool.seen.features, pool.size
         )
-        return state._replace(spent=count), pool, draws, outcomes
+        return state._replace(spent=count, alike=sample), pool, draws, outcomes
