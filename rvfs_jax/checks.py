@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvfs_jax.callbacks import own_errors
 from rvfs_jax.features import fingerprint
 from rvfs_jax.protocol import Environment, Fault, Simulator, State, all_finite, as_arrays, is_key
 from rvfs_jax.pytrees import Bundle, PyTree, nbytes, take
@@ -208,6 +209,7 @@ def _check_spelling(env: Any) -> None:
             )
 
 
+@own_errors()
 def check_env(env: Environment) -> None:
     """Raise a `ValueError` that names the broken rule and its remedy, if `env` breaks the protocol.
 

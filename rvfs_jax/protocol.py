@@ -23,8 +23,9 @@ class Environment(Protocol):
     """A simulator as pure functions of one example. It needs no base class and no hash.
 
     Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
-    `legal_actions(state)`, a boolean vector; `stationary`, true if nothing depends on the layer; and
-    `host`, true if `step` calls back to the host.
+    `legal_actions(state)`, a boolean vector; `stationary`, true if nothing depends on the layer; `host`,
+    true if `step` calls back to the host; and `action_points`, real numbers `[A, ...]` that a trained policy
+    then gives in place of an action's number.
     """
 
     @property
@@ -198,6 +199,13 @@ class Simulator:
     def legal(self, state: State) -> Array:
         """`[A]` booleans. A state with no legal action is terminal, and action 0 stands in there."""
         return self._status(state)[1]
+
+    def index_of(self, action: ArrayLike) -> Array:
+        """The number of the action that a policy gave, which may be one of `action_points`."""
+        action, points = jnp.asarray(action), getattr(self.env.value, "action_points", None)
+        if points is not None and jnp.issubdtype(action.dtype, jnp.floating):
+            action = jnp.abs(jnp.reshape(points, (self.num_actions, -1)) - action.ravel()).sum(1).argmin()
+        return action.astype(jnp.int32).reshape(())
 
     @jax.jit
     def step(self, key: Array, state: State, action: Array) -> Transition:

@@ -142,18 +142,20 @@ def test_jumanji_masks_for_each_agent_combine():
         ("gymnax:DeepSea-bsuite", {"sise": 3}, "Did you mean 'size'"),
         ("gymnax:DeepSea-bsuite", {"size": "big"}, "Could not build"),
         ("gymnax:FourRooms-misc", {"fail_prob": "x"}, "must be a number"),
-        ("gymnax:Pendulum-v1", {}, "discrete actions"),
+        ("gymnax:Pendulum-v1", {}, "bins=5"),
+        ("gymnax:Pendulum-v1", {"bins": 5000}, "Lower bins to 4096"),
+        ("gymnax:MountainCar-v0", {"bins": 3}, "Leave bins out"),
         ("pgx:tic_tac_toe", {}, "2 players"),
         ("pgx:2048", {}, "give a horizon"),
         ("pgx:minatar-breakout", {"sticky_action": 0}, "Did you mean 'sticky_action_prob'"),
         ("jumanji:Snake", {}, "Did you mean 'Snake-v1'"),
         ("jumanji:Snake-v1", {"timelimit": 3}, "Did you mean 'time_limit'"),
-        ("jumanji:JobShop-v0", {"horizon": 3}, "joint actions"),
+        ("jumanji:JobShop-v0", {"horizon": 3}, "joint actions, past the limit of 4,096"),
         ("gymnasium:Taxi-v3", {}, "Did you mean 'Taxi-v4'"),
         ("gymnasium:Taxi-v4", {"rainy": True}, "Did you mean 'is_rainy'"),
         ("gymnasium:FrozenLake-v1", {"horizon": 101}, "max_episode_steps=101"),
         ("gymnasium:CliffWalking-v1", {}, "give a horizon"),
-        ("gymnasium:Pendulum-v1", {}, "Discrete actions"),
+        ("gymnasium:Pendulum-v1", {}, "bins=5"),
     ],
 )
 def test_adapters_refuse(name, args, message):
@@ -170,6 +172,15 @@ def test_missing_extra_gives_the_install_command(monkeypatch, name, module, extr
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ValueError, match=rf'pip install "\.\[{extra}\]"'):
         make(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "extra"), [("MiniGrid-X-v0", "minigrid", "minigrid"), ("ALE/X-v5", "ale_py", "ale")]
+)
+def test_a_suite_that_is_missing_names_its_extra(monkeypatch, name, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ValueError, match=rf'pip install "\.\[{extra}\]"'):
+        adapt(f"gymnasium:{name}")
 
 
 USER_FILE = """

@@ -1,5 +1,6 @@
 """The Gymnasium adapter, against the real package and against environments as users write them."""
 
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -145,29 +146,25 @@ def test_wrappers_apply_and_the_users_object_is_untouched():
     lake = gymnasium.make("CliffWalking-v1", max_episode_steps=2)
     env = GymnasiumAdapter(gymnasium.wrappers.TransformReward(lake, lambda reward: 3 * reward))
     state = env.init(jax.random.key(0))
-    for key in keys(3):
+    for key in keys(2):
         state, reward = env.step(key, state, 0)
-    assert (env.horizon, env.optimal_return, reward, state.observation) == (2, None, -3, 0)
+    assert (env.horizon, env.optimal_return, reward, state.observation) == (2, None, -3, 12)
     assert lake._elapsed_steps is None
 
 
 class OwnGenerator(Vault):
     def __init__(self):
         super().__init__()
-        self.rng = np.random.default_rng(0)
+        self.engine = types.SimpleNamespace(rng=np.random.default_rng(0))
 
     def bonus(self):
-        return self.rng.random()
+        return self.engine.rng.random()
 
 
 class HiddenObject(Vault):
     def __init__(self):
         super().__init__()
-        self.engine = types.SimpleNamespace(time=0)
-
-    def bonus(self):
-        self.engine.time += 1
-        return 0
+        self.engine = threading.Lock()
 
 
 class GlobalState(Vault):
@@ -177,7 +174,11 @@ class GlobalState(Vault):
 
 @pytest.mark.parametrize(
     ("env", "message"),
-    [(OwnGenerator, "'rng'.*self.np_random"), (HiddenObject, "'engine'"), (GlobalState, "different results")],
+    [
+        (OwnGenerator, "'engine'.*self.np_random"),
+        (HiddenObject, "'engine'"),
+        (GlobalState, "different results"),
+    ],
 )
 def test_what_cannot_be_snapshotted_is_refused(env, message):
     with pytest.raises(ValueError, match=message):

@@ -40,7 +40,7 @@ _ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str
     "gymnax": (gymnax.from_id, "A gymnax environment; arguments go to its constructor or its parameters."),
     "pgx": (pgx.from_id, "A one-player pgx game: 2048 or MinAtar. Give a horizon."),
     "jumanji": (jumanji.from_id, "A jumanji environment with discrete or multi-discrete actions."),
-    "gymnasium": (gymnasium.from_id, "A Gymnasium environment with discrete actions, stepped on the host."),
+    "gymnasium": (gymnasium.from_id, "A Gymnasium environment, MiniGrid and ALE included, on the host."),
     "xminigrid": (xminigrid.from_id, "An XLand-MiniGrid environment; arguments go to its parameters."),
 }
 

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except SystemExit as stop:  # tyro, after --help or a message of its own
             return int(stop.code or 0)
         except (ValueError, OSError) as error:
-            print(f"rvfs: error: {error}", file=sys.stderr)
+            print("rvfs: error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
             return FAILED if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else BAD_INPUT
         except KeyboardInterrupt:
             print("rvfs: interrupted", file=sys.stderr)

@@ -54,7 +54,7 @@ def _move(key: Array, sim: Simulator, policy: Any, state: State, layer: Array) -
         action = policy(planning, sim.unpack(state), layer)
     else:
         action = policy(sim.observe(state), layer, sim.legal(state))
-    action = jnp.asarray(action, jnp.int32).reshape(())
+    action = sim.index_of(action)
     return action, sim.step(key, state, action)
 
 

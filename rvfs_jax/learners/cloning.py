@@ -65,4 +65,5 @@ def clone(
     layers = (jax.random.split(fitting, sim.horizon), shown)
     first, _ = fit(None, take(layers, 0))
     _, rest = jax.lax.scan(fit, first, take(layers, slice(1, None)))
-    return Policy.of(key, sim, family, jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, rest))
+    params = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, rest)
+    return Policy.of(key, sim, family, params).acting_in(sim)

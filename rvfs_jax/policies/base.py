@@ -56,13 +56,22 @@ def observation_spec(key: Array, sim: Simulator) -> Spec:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
-    """An executable policy: `policy(obs, layer, legal=None)` is an int32 action. It is a pytree."""
+    """An executable policy: `policy(obs, layer, legal=None)` is an int32 action. It is a pytree.
+
+    Where the environment has `action_points`, as an adapter with `bins` does, it gives that action's point.
+    """
 
     family: Bundle[Any]  # a `PolicyClass`, or the stream's network
     params: PyTree  # [H, ...] for a `PolicyClass`
     horizon: int = dataclasses.field(metadata={"static": True})
     num_actions: int = dataclasses.field(metadata={"static": True})
     spec: Spec = dataclasses.field(metadata={"static": True})
+    points: Array | None = None  # [A, ...]
+
+    def acting_in(self, sim: Simulator) -> Policy:
+        """This policy, giving actions as the simulator's own code takes them."""
+        points = getattr(sim.env.value, "action_points", None)
+        return self if points is None else dataclasses.replace(self, points=jnp.asarray(points, jnp.float32))
 
     @staticmethod
     def of(key: Array, sim: Simulator, family: PolicyClass, params: PyTree) -> Policy:
@@ -91,8 +100,10 @@ class Policy:
         ]
         family, obs = self.family.value, jax.tree.unflatten(structure, leaves)
         if isinstance(family, ActionValues):
-            return greedy(family.scores_at(self.params, obs, layer, legal), legal)
-        return greedy(family.scores(take(self.params, layer), family.features(obs)), legal)
+            action = greedy(family.scores_at(self.params, obs, layer, legal), legal)
+        else:
+            action = greedy(family.scores(take(self.params, layer), family.features(obs)), legal)
+        return action if self.points is None else self.points[action]
 
     def __repr__(self) -> str:
         name = type(self.family.value).__name__

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.policies.base import Policy
+from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import take
 
 
@@ -29,6 +30,9 @@ class Mixture:
     @property
     def num_actions(self) -> int:
         return self.members.num_actions
+
+    def acting_in(self, sim: Simulator) -> Mixture:
+        return dataclasses.replace(self, members=self.members.acting_in(sim))
 
     def member(self, index: ArrayLike) -> Policy:
         """The policy at `index`, which may be traced."""

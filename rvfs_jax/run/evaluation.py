@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.adaptation.scoring import Score
+from rvfs_jax.callbacks import own_errors
 from rvfs_jax.checks import check_count, check_key, check_shapes
 from rvfs_jax.kernels.rollout import play
 from rvfs_jax.protocol import Environment, Simulator
@@ -19,6 +20,7 @@ from rvfs_jax.pytrees import Bundle
 _BATCH_BYTES = 1 << 28
 
 
+@own_errors()
 def evaluate(key: Array, env: Environment, policy: Any, episodes: int = 1000) -> Score:
     """The mean return of `policy` on fresh episodes, with its standard error.
 

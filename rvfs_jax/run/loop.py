@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, OutOfStepsError, Status
+from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
 from rvfs_jax.adaptation.scoring import SHORTFALL, shortfall
+from rvfs_jax.callbacks import own_errors
 from rvfs_jax.checks import check_start
 from rvfs_jax.protocol import Simulator, SimulatorError
 from rvfs_jax.pytrees import storable
@@ -107,25 +108,41 @@ class Run:
                 stack.callback(self.folder.close)
             stack.enter_context(self.clock)
             self._lap = time.perf_counter(), 0.0
-            self._start()
+            with own_errors():
+                self._start()
             try:
-                self._loop()
-            except SimulatorError as error:
-                self._rescue(error)
+                with own_errors():
+                    self._loop()
+            except Exception as error:
+                if self.host or isinstance(error, SimulatorError):
+                    self._rescue(error)
                 raise
             return self._finish()
 
-    def _rescue(self, error: SimulatorError) -> None:
+    def _rescue(self, error: Any) -> None:
         """Put the best policy so far on the error, and in the folder."""
         if not self.now.rounds:
             return
-        policy = self.job.algorithm.outcome(self.now.state, self.now.ledger, self.sim).policy
-        error.policy, place = devices.to_one_device(policy), "this error's attribute `policy`"
+        error.policy, place = self._outcome().policy, "this error's attribute `policy`"
         if self.folder is not None:
             with self._writing("policy"):
                 storage.save(self.folder.path / POLICY, error.policy)
                 place = str(self.folder.path / POLICY)
-        error.args = (f"{error} The best policy so far is in {place}.",)
+        said = f"The best policy so far is in {place}."
+        if isinstance(error, SimulatorError):
+            error.args = (f"{error} {said}",)
+        else:
+            error.add_note(said)
+
+    def _outcome(self) -> Outcome:
+        """The algorithm's, with policies that give the simulator's own actions, on one device."""
+        outcome = self.job.algorithm.outcome(self.now.state, self.now.ledger, self.sim)
+        policy, best = (
+            x.acting_in(self.sim) if hasattr(x, "acting_in") else x
+            for x in (outcome.policy, outcome.best_policy)
+        )
+        held = {"policy": policy, "best_policy": best, "planner": outcome.planner}
+        return outcome._replace(**(held if self.sim.mesh is None else devices.to_one_device(held)))
 
     def _charge(self, phase: str) -> None:
         """Book the time since the last call to `phase`, but for what went on compiling."""
@@ -282,10 +299,8 @@ class Run:
 
     def _finish(self) -> Result:
         job, now, folder = self.job, self.now, self.folder
-        outcome = job.algorithm.outcome(now.state, now.ledger, self.sim)
+        outcome = self._outcome()
         policy, best, planner = outcome.policy, outcome.best_policy, outcome.planner
-        if self.sim.mesh is not None:
-            policy, best, planner = devices.to_one_device((policy, best, planner))
         self._charge("setup")
         status, message = now.status, now.message
         if status is None:

@@ -30,7 +30,9 @@ from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
 from rvfs_jax.run.folder import POLICY
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds `points`. A policy without them is written as version 1, which older code reads too."""
+
 _ENTRY = "rvfs-jax policy"
 
 FAMILIES: dict[str, type] = {
@@ -58,9 +60,10 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     check_trained(policy, "save")
     single = policy.members if isinstance(policy, Mixture) else policy
     weights = policy.weights if isinstance(policy, Mixture) else None
-    skeleton, arrays = codec.encode({"params": single.params, "weights": weights}, types={})
+    points = {} if single.points is None else {"points": single.points}
+    skeleton, arrays = codec.encode({"params": single.params, "weights": weights, **points}, types={})
     header = {
-        "version": VERSION,
+        "version": VERSION if points else 1,
         "family": _describe(single.family.value),
         "horizon": single.horizon,
         "num_actions": single.num_actions,
@@ -72,7 +75,14 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     arrays = [np.array(a.view(f"u{a.itemsize}") if a.dtype.kind == "V" else a, order="C") for a in arrays]
     text = json.dumps(header)
     metadata = {_ENTRY: text, "sha256": _checksum(text, arrays)}
-    write_to(path, safetensors.numpy.save({str(i): a for i, a in enumerate(arrays)}, metadata))
+    write_to(path, _in_order(safetensors.numpy.save({str(i): a for i, a in enumerate(arrays)}, metadata)))
+
+
+def _in_order(data: bytes) -> bytes:
+    """Safetensors writes its metadata in a random order. Sorted, one policy always gives the same bytes."""
+    size = int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8 : 8 + size]), sort_keys=True, separators=(",", ":")).encode()
+    return data[:8] + header.ljust(size) + data[8 + size :]
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -92,7 +102,14 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     arrays = [array.view(np.dtype(dtype)) for array, dtype in zip(arrays, header["dtypes"], strict=True)]
     held = codec.decode(header["skeleton"], arrays, types={})
     family = Bundle(_rebuild(path, header["family"], like))
-    policy = Policy(family, held["params"], header["horizon"], header["num_actions"], _tuples(header["spec"]))
+    policy = Policy(
+        family,
+        held["params"],
+        header["horizon"],
+        header["num_actions"],
+        _tuples(header["spec"]),
+        held.get("points"),
+    )
     return policy if held["weights"] is None else Mixture(policy, held["weights"])
 
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import export
 
 from rvfs_envs import _checks as check
+from rvfs_envs.adapters import _grid
 
 
 class AdapterState(NamedTuple):
@@ -76,6 +78,7 @@ class JaxAdapter:
     horizon: int
     num_actions: int
     optimal_return: float | None = None
+    action_points: np.ndarray | None = None  # [A, ...]: with `bins`, what each action is
 
     def _reset(self, key: jax.Array) -> AdapterState:
         raise NotImplementedError
@@ -112,7 +115,7 @@ class JaxAdapter:
         return self._cast(self._reset(key))
 
     def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
-        after, reward = self._advance(key, state, jnp.asarray(action, jnp.int32))
+        after, reward = self._advance(key, state, _grid.index_of(action, self.action_points))
         after = jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, self._cast(after))
         return after, jnp.where(state.done, 0, jnp.asarray(reward, jnp.float32).reshape(()))
 

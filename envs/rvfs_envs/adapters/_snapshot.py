@@ -1,8 +1,10 @@
 """Saving and restoring the attributes of Python objects, as MessagePack bytes that run no code."""
 
+import enum
+import pickle
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -64,7 +66,13 @@ def _contents(value: Any) -> Any:
         return value.get_state()
     if isinstance(value, random.Random):
         return value.getstate()
-    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, type(np)):
+    if isinstance(value, deque):
+        return list(value)
+    if isinstance(value, enum.Enum | int | set | frozenset):
+        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+    if callable(value) or hasattr(value, "unwrapped"):  # Code, or the environment itself.
+        return getattr(value, "__qualname__", type(value).__name__)
+    if hasattr(value, "__dict__") and not isinstance(value, type(np)):
         return [item for item in vars(value).items() if not item[0].startswith("__")]
     return repr(value)
 
@@ -73,22 +81,31 @@ def fingerprint(value: Any) -> bytes | int:
     """Something that changes when the value does, even if the value cannot be packed."""
     try:
         return msgpack.packb(value, default=_contents)
-    except ValueError:  # it refers to itself
-        return id(value)
+    except (ValueError, RecursionError):  # It refers to itself.
+        try:
+            return pickle.dumps(value)
+        except Exception:
+            return id(value)
 
 
 class Snapshots:
     """Saves and restores a fixed list of attributes. Not safe across threads."""
 
-    def __init__(self, objects: Sequence[Any], fields: Sequence[Field]) -> None:
+    def __init__(
+        self,
+        objects: Sequence[Any],
+        fields: Sequence[Field],
+        pack: Callable[[Any], bytes] | None = None,
+        unpack: Callable[[bytes], Any] = unpack,
+    ) -> None:
         self._slots = [(vars(objects[which]), name) for which, name in fields]
-        self._pack = msgpack.Packer(default=_encode, strict_types=True).pack
+        self._pack, self._unpack = pack or msgpack.Packer(default=_encode, strict_types=True).pack, unpack
 
     def save(self) -> bytes:
         return self._pack([attributes.get(name, ABSENT) for attributes, name in self._slots])
 
     def restore(self, data: bytes) -> None:
-        for (attributes, name), value in zip(self._slots, unpack(data), strict=True):
+        for (attributes, name), value in zip(self._slots, self._unpack(data), strict=True):
             if value is ABSENT:
                 attributes.pop(name, None)
             else:

@@ -14,11 +14,15 @@ from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
 from rvfs_envs.adapters.gymnax import GymnaxAdapter
 from rvfs_envs.adapters.jumanji import JumanjiAdapter
 from rvfs_envs.adapters.pgx import PgxAdapter
+from rvfs_envs.adapters.xminigrid import XMiniGridAdapter
 
+_ADAPTERS_OWN = {"bins", "stationary", "snapshot_bytes"}
 _MEMBERS = ("horizon", "num_actions", "init", "step", "observe")
-_FOREIGN = (
+_FOREIGN: tuple[tuple[str, str, Any], ...] = (
     ("gymnasium", "Env", GymnasiumAdapter),
     ("gymnax.environments.environment", "Environment", GymnaxAdapter),
+    ("gymnax.wrappers.purerl", "GymnaxWrapper", GymnaxAdapter),
+    ("xminigrid.environment", "Environment", XMiniGridAdapter),
     ("jumanji", "Environment", JumanjiAdapter),
     ("pgx", "Env", PgxAdapter),
 )
@@ -34,17 +38,29 @@ def load(path: str, member: str, horizon: int | None, args: dict[str, Any]) -> A
             (n for n, x in vars(module).items() if n[0] != "_" and not inspect.ismodule(x)),
         )
     env = getattr(module, member)
-    if inspect.isclass(env) or (callable(env) and not hasattr(env, "step")):
-        known = keywords(env)
+    builds = inspect.isclass(env) or (callable(env) and not hasattr(env, "step"))
+    known = keywords(env) if builds else set()
+    ours = {key: args[key] for key in _ADAPTERS_OWN & args.keys() if known is not None and key not in known}
+    args = {key: value for key, value in args.items() if key not in ours}
+    if builds:
         if horizon is not None and (known is None or "horizon" in known):
             args = {**args, "horizon": horizon}
         env = construct(name, env, args)
     elif args:
         raise ValueError(f"{name} is already built, so it takes no arguments. Name a class or a function.")
 
+    parts = env if type(env) is tuple and len(env) == 2 else (env,)  # Some libraries add the parameters.
     for library, base, adapter in _FOREIGN:
-        if library in sys.modules and isinstance(env, getattr(sys.modules[library], base)):
-            return adapter(env, horizon=horizon)
+        if library in sys.modules and isinstance(parts[0], getattr(sys.modules[library], base)):
+            check.known_arguments(name, ours, _ADAPTERS_OWN & (keywords(adapter) or set()))
+            try:
+                inspect.signature(adapter).bind(*parts, horizon=horizon)
+            except TypeError as error:
+                raise ValueError(
+                    f"{name} does not suit {adapter.__name__}: {error}. Give what make does."
+                ) from None
+            return adapter(*parts, horizon=horizon, **ours)
+    check.known_arguments(name, ours, known or ())
     missing = [needed for needed in _MEMBERS if not hasattr(env, needed)]
     if missing:
         raise ValueError(f"{name} is not an environment: it lacks {', '.join(missing)}. Add them.")

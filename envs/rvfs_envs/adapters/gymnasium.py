@@ -1,6 +1,9 @@
-"""Gymnasium environments with discrete actions, stepped on the host through one callback a batch."""
+"""Gymnasium environments, stepped on the host through one callback a batch."""
 
+import functools
 import math
+import re
+import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,13 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import _toy_text
+from rvfs_envs.adapters import _grid, _toy_text
 from rvfs_envs.adapters._common import AdapterState, choose_horizon, construct, keywords
 
 if TYPE_CHECKING:
     from rvfs_envs.adapters._host import Outcome
 
-_OWN_ARGUMENTS = {"stationary", "snapshot_bytes"}
+_OWN_ARGUMENTS = {"stationary", "snapshot_bytes", "bins"}
+_SUITES = {r"(MiniGrid|BabyAI)-": ("minigrid", "minigrid"), r"ALE/|\w+NoFrameskip-": ("ale_py", "ale")}
+"""Ids that another package registers, with that package and our extra for it."""
+
+_WORDS = 32
 
 
 class Snapshot(NamedTuple):
@@ -27,14 +34,16 @@ class GymnasiumAdapter:
     """A Gymnasium environment that can be reset to any state it has been in.
 
     Each step restores the simulator's attributes from the state, seeds its generator from the key,
-    calls its own `step`, and saves the attributes again. The object given is left untouched.
+    calls its own `step`, and saves the attributes again. It is first checked against episodes of the
+    object given, which is then put back as it was.
 
     Args:
         env: the environment, with or without wrappers.
-        horizon: by default, and at most, the limit of its `TimeLimit` wrapper.
+        horizon: by default the limit of its `TimeLimit` wrapper, which it may not pass if that is outermost.
         stationary: True promises that the simulator holds no clock. By default it is True for
             Gymnasium's own toy-text and classic-control environments only.
         snapshot_bytes: the room for a snapshot, if it can grow beyond what random play shows.
+        bins: for a bounded `Box` of actions, the points in each dimension, ends included.
     """
 
     host = True
@@ -46,35 +55,63 @@ class GymnasiumAdapter:
         *,
         stationary: bool | None = None,
         snapshot_bytes: int | None = None,
+        bins: int | None = None,
     ) -> None:
         gymnasium = check.require("gymnasium", "gymnasium")
+        if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
+            raise ValueError(
+                "A simulator on the host needs JAX's CPU backend. Add cpu to JAX_PLATFORMS, "
+                f"as in JAX_PLATFORMS={jax.config.jax_platforms},cpu."
+            )
         host = check.require("rvfs_envs.adapters._host", "gymnasium")
         if not isinstance(env, gymnasium.Env):
             raise ValueError(
                 f"Expected one gymnasium.Env, as gymnasium.make returns, got {type(env).__name__}."
             )
         name = f"gymnasium:{env.unwrapped.spec.id}" if env.unwrapped.spec else type(env.unwrapped).__name__
-        if not isinstance(env.action_space, gymnasium.spaces.Discrete):
-            raise ValueError(f"{name} does not have Discrete actions. Wrap it so that it does.")
-        self.num_actions = int(env.action_space.n)
-        self.horizon = choose_horizon(name, horizon, host.time_limit(env), "max_episode_steps")
+        space, self.action_points = env.action_space, None
+        if isinstance(space, gymnasium.spaces.Discrete):
+            _grid.refuse_bins(name, bins)
+            _grid.refuse_many(name, int(space.n), "Wrap it so that it has fewer.")
+            actions: Any = range(int(space.start), int(space.start + space.n))
+        elif isinstance(space, gymnasium.spaces.Box):
+            self.action_points = _grid.points(name, bins, space.low, space.high, space.shape, space.dtype)
+            actions = [np.asarray(point, space.dtype) for point in self.action_points]
+        else:
+            raise ValueError(
+                f"{name} has neither Discrete actions nor a Box of them. Wrap it so that it does."
+            )
+        self.num_actions = len(actions)
+        self.horizon = choose_horizon(
+            name, horizon, host.time_limit(env, outermost=horizon is not None), "max_episode_steps"
+        )
         if snapshot_bytes is not None:
             check.integer("snapshot_bytes", snapshot_bytes, high=host.MAX_SNAPSHOT_BYTES)
         self._spaces, self._space = gymnasium.spaces, env.observation_space
         try:
-            self._simulator = host.HostSimulator(env, name, self.horizon, snapshot_bytes)
+            self._simulator = host.HostSimulator(env, name, self.horizon, actions, snapshot_bytes)
         except ValueError:
             raise
         except Exception as error:
-            raise ValueError(f"{name} failed in a trial episode: {type(error).__name__}: {error}") from error
+            said = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+            raise ValueError(f"{name} failed in a trial episode: {said}") from error
+
+        if horizon is None and self._simulator.outlasts_horizon:
+            raise ValueError(
+                f"{name} goes on past its time limit of {self.horizon} steps, so give a horizon."
+            )
 
         inner, stock = self._simulator.env, self._simulator.stock
         self.stationary = stock if stationary is None else check.flag("stationary", stationary)
         self.optimal_return = (
             _toy_text.optimum(inner, self.horizon) if _toy_text.has_exact_table(inner) else None
         )
-        self._masked = self._simulator.example.mask is not None
-        if self._masked and type(inner.unwrapped).__module__.startswith("gymnasium."):
+        self._masked = self._simulator.example.seen.mask is not None
+        if (
+            self._masked
+            and not self._simulator.stack.has_masks
+            and type(inner.unwrapped).__module__.startswith("gymnasium.")
+        ):
             # Taxi's mask is advice and not a rule, so it may be followed only where that costs nothing.
             self._masked = self.optimal_return is not None and math.isclose(
                 _toy_text.optimum(inner, self.horizon, masked=True), self.optimal_return, abs_tol=1e-9
@@ -86,10 +123,13 @@ class GymnasiumAdapter:
         return jax.pure_callback(self._reset_batch, self._shapes, _seed(key), vmap_method="broadcast_all")[0]
 
     def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
-        inputs = _seed(key), state.inner, jnp.asarray(action, jnp.int32), state.done
-        after, reward = jax.pure_callback(
-            self._step_batch, self._shapes, *inputs, vmap_method="broadcast_all"
-        )
+        inputs = _seed(key), state.inner, _grid.index_of(action, self.action_points), state.done
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
+            after, reward = jax.pure_callback(
+                self._step_batch, self._shapes, *inputs, vmap_method="broadcast_all"
+            )
+        else:  # With no callback between, the simulator's own exception reaches the caller.
+            after, reward = jax.tree.map(jnp.asarray, self._step_batch(*inputs))
         return jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, after), reward
 
     def observe(self, state: AdapterState) -> Any:
@@ -100,6 +140,10 @@ class GymnasiumAdapter:
 
     def legal_actions(self, state: AdapterState) -> jax.Array:
         return jnp.ones(self.num_actions, bool) if state.legal is None else state.legal
+
+    def encode(self, observation: Any) -> Any:
+        """An observation of the simulator's own, in the form that a policy takes."""
+        return jax.tree.map(lambda x: x[0], self._gather(self._space, [observation]))
 
     def _reset_batch(self, words: Any) -> Any:
         rows = np.arange(math.prod(words.shape[:-1]))
@@ -112,7 +156,7 @@ class GymnasiumAdapter:
             data[first : first + size] for first, size in zip((rows * width).tolist(), sizes, strict=True)
         ]
         actions = np.asarray(action).ravel()[rows].tolist()
-        return self._scatter(done.shape, rows, self._simulator.step(_seeds(words, rows), saved, actions))
+        return self._scatter(np.shape(done), rows, self._simulator.step(_seeds(words, rows), saved, actions))
 
     def _scatter(self, batch: tuple[int, ...], rows: np.ndarray, outcomes: Sequence["Outcome"]) -> Any:
         """The outcomes at these rows of the flattened batch, and zeros elsewhere."""
@@ -125,7 +169,8 @@ class GymnasiumAdapter:
         return jax.tree.map(fill, self._shapes, *([self._stack(outcomes)] if outcomes else []))
 
     def _stack(self, outcomes: Sequence["Outcome"]) -> tuple[Any, np.ndarray]:
-        saved, observations, rewards, ends, masks = zip(*outcomes, strict=True)
+        saved, seen = zip(*outcomes, strict=True)
+        observations, rewards, ends, masks = zip(*seen, strict=True)
         data = np.array(saved, f"S{self._simulator.capacity}").view(np.uint8).reshape(len(saved), -1)
         snapshot = Snapshot(data, np.fromiter(map(len, saved), np.int32))
         legal: Any = None
@@ -144,6 +189,8 @@ class GymnasiumAdapter:
             return {key: self._gather(part, [o[key] for o in observations]) for key, part in space.items()}
         if isinstance(space, spaces.Tuple):
             return tuple(self._gather(part, [o[i] for o in observations]) for i, part in enumerate(space))
+        if isinstance(observations[0], str):
+            return np.array([_words(text) for text in observations], np.uint8)
         if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             raise ValueError(f"A {type(space).__name__} observation has no fixed shape. Encode it as a Box.")
         wide = np.array(observations, space.dtype).reshape(len(observations), *space.shape)
@@ -151,6 +198,15 @@ class GymnasiumAdapter:
         if wide.dtype.kind in "iu" and (narrow != wide).any():
             raise ValueError("An integer observation does not fit in 32 bits. Split it into smaller ones.")
         return narrow
+
+
+@functools.lru_cache(4096)
+def _words(text: str) -> list[int]:
+    """A hash of each word in its place, from 1 to 255, then zeros. A longer text wraps around."""
+    codes = [0] * _WORDS
+    for place, word in enumerate(text.split()):
+        codes[place % _WORDS] = zlib.crc32(word.encode(), codes[place % _WORDS]) % 255 + 1
+    return codes
 
 
 def _seed(key: jax.Array) -> jax.Array:
@@ -166,6 +222,9 @@ def _seeds(words: Any, rows: np.ndarray) -> list[int]:
 def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> GymnasiumAdapter:
     """`env_id` may be `module:ID`, as in `gymnasium.make`, to import a module that registers it."""
     gymnasium, name = check.require("gymnasium", "gymnasium"), f"gymnasium:{env_id}"
+    for pattern, suite in _SUITES.items():
+        if re.match(pattern, env_id) and env_id not in gymnasium.registry:
+            check.require(*suite)
     if ":" not in env_id and env_id not in gymnasium.registry:
         raise check.unknown("Gymnasium environment", env_id, gymnasium.registry)
 

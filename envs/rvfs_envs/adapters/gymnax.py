@@ -1,12 +1,15 @@
-"""gymnax environments with discrete actions."""
+"""gymnax environments."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rvfs_envs import _checks as check
+from rvfs_envs.adapters import _grid
 from rvfs_envs.adapters._common import (
     AdapterState,
     JaxAdapter,
@@ -16,43 +19,110 @@ from rvfs_envs.adapters._common import (
     keywords,
 )
 
+_PROOF_EPISODES, _PROOF_STEPS = 4, 1000
+
 
 class GymnaxAdapter(JaxAdapter):
     """A gymnax environment, stepped through `step_env` so that it never restarts by itself.
+
+    A wrapper, or a class with a `step` of its own, is stepped through that. Anything but gymnax's own bare
+    classes is first checked against episodes of the object given.
 
     Args:
         env: the environment, as `gymnax.make` returns it.
         params: its parameters; by default `env.default_params`.
         horizon: by default, and at most, `params.max_steps_in_episode`.
+        bins: for a bounded `Box` of actions, the points in each dimension, ends included.
     """
 
-    def __init__(self, env: Any, params: Any = None, horizon: int | None = None) -> None:
+    def __init__(
+        self, env: Any, params: Any = None, horizon: int | None = None, *, bins: int | None = None
+    ) -> None:
         spaces = _gymnax().environments.spaces
         self.env, self.params = env, env.default_params if params is None else params
         name = f"gymnax:{env.name}"
         self._actions = env.action_space(self.params)
-        if not isinstance(self._actions, spaces.Discrete):
-            raise ValueError(f"{name} does not have discrete actions. Choose an environment that does.")
-        self.num_actions = int(self._actions.n)
+        if isinstance(box := self._actions, spaces.Box):
+            self.action_points = _grid.points(name, bins, box.low, box.high, box.shape, box.dtype)
+            self.num_actions = len(self.action_points)
+        elif isinstance(self._actions, spaces.Discrete):
+            _grid.refuse_bins(name, bins)
+            self.num_actions = int(self._actions.n)
+        else:
+            raise ValueError(
+                f"{name} has neither discrete actions nor a Box of them. Wrap it so that it does."
+            )
         limit = int(check.number("max_steps_in_episode", self.params.max_steps_in_episode, 1))
         self.horizon = choose_horizon(name, horizon, limit, "max_steps_in_episode")
-        self.stationary = ignores_clock(self._step_at)
+        base, public = _gymnax().environments.environment.Environment, ("step", "reset", "is_truncated")
+        changed = any(member in vars(env) for member in public)
+        stock = type(env).__module__.startswith("gymnax.environments.") and not changed
+        inherited = all(inspect.getattr_static(env, member, None) is vars(base)[member] for member in public)
+        self._public = not (stock or inherited)
+        self.stationary = not self._public and ignores_clock(self._step_at)
         self._settle(name)
+        if not stock:
+            self._prove(name)
 
     def _reset(self, key: jax.Array) -> AdapterState:
-        observation, inner = self.env.reset_env(key, self.params)
+        observation, inner = (self.env.reset if self._public else self.env.reset_env)(key, self.params)
         return AdapterState(inner, observation, jnp.zeros((), bool))
 
     def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
+        if self._public:
+            observation, inner, reward, done = self._own_step(key, state.inner, action)
+            return AdapterState(inner, observation, done), reward
         observation, inner, reward, terminated, _ = self._step_env(key, state.inner, action)
         if self.stationary:
             inner = inner.replace(time=state.inner.time)
         return AdapterState(inner, observation, jnp.asarray(terminated, bool).reshape(())), reward
 
-    def _step_env(self, key: jax.Array, inner: Any, action: jax.Array) -> tuple[Any, ...]:
+    def _own_action(self, key: jax.Array, action: jax.Array) -> jax.Array:
+        if self.action_points is not None:
+            return jnp.asarray(self.action_points)[action]
         # Some environments select between the action and a sampled one, which needs equal dtypes.
-        dtype = jax.eval_shape(self._actions.sample, key).dtype
-        return self.env.step_env(key, inner, action.astype(dtype), self.params)
+        return action.astype(jax.eval_shape(self._actions.sample, key).dtype)
+
+    def _step_env(self, key: jax.Array, inner: Any, action: jax.Array) -> tuple[Any, ...]:
+        return self.env.step_env(key, inner, self._own_action(key, action), self.params)
+
+    def _own_step(self, key: jax.Array, inner: Any, action: jax.Array) -> tuple[Any, ...]:
+        """The public step. Older wrappers give one flag in place of `terminated` and `truncated`."""
+        observation, inner, reward, *ends, _ = self.env.step(
+            key, inner, self._own_action(key, action), self.params
+        )
+        return observation, inner, reward, jnp.array(ends, bool).any()
+
+    def _prove(self, name: str) -> None:
+        """Play episodes on the user's own object and on this one, with the same keys and actions."""
+        layers, template = min(self.horizon, _PROOF_STEPS), self._template
+
+        def episode(key: jax.Array) -> jax.Array:
+            def step(carry: Any, layer: jax.Array) -> tuple[Any, jax.Array]:
+                (theirs, ours, over), (choosing, moving) = (
+                    carry,
+                    jax.random.split(jax.random.fold_in(key, layer)),
+                )
+                action = jax.random.randint(choosing, (), 0, self.num_actions, jnp.int32)
+                seen, theirs, reward, done = self._own_step(moving, theirs, action)
+                # The public step hands `step_env` the first half of its key.
+                ours, paid = self.step(moving if self._public else jax.random.split(moving)[0], ours, action)
+                ended = done | (layer + 1 == self.horizon)
+                alike = _close(reward, paid) & (ended == (ours.done | (layer + 1 == self.horizon)))
+                alike &= ended | _close(seen, ours.observation)
+                # Both go on from our state, or rounding would grow apart in a chaotic system.
+                theirs = ours.inner if self._public else ours.inner.replace(time=theirs.time)
+                return (_like(theirs, template.inner), ours, over | ended), alike | over
+
+            first = _like(self.env.reset(key, self.params)[1], template.inner), self.init(key), False
+            return jax.lax.scan(step, first, jnp.arange(layers))[1]
+
+        alike = np.asarray(jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(0), _PROOF_EPISODES)))
+        if not alike.all():
+            raise ValueError(
+                f"After {alike.all(0).argmin() + 1} steps, {name} under {type(self.env).__name__} and its "
+                "adapter differ. Make its step a pure function of the key, the state and the action."
+            )
 
     def _step_at(self, key: jax.Array, clock: jax.Array) -> Any:
         """Everything but the clock that a step taken at this time gives."""
@@ -60,6 +130,17 @@ class GymnaxAdapter(JaxAdapter):
         inner = inner.replace(time=clock.astype(inner.time.dtype))
         observation, after, reward, terminated, _ = self._step_env(key, inner, jnp.int32(0))
         return observation, after.replace(time=None), reward, terminated
+
+
+def _like(tree: Any, template: Any) -> Any:
+    return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), tree, template)
+
+
+def _close(first: Any, second: Any) -> jax.Array:
+    def close(x: Any, y: Any) -> jax.Array:
+        return jnp.allclose(jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32), 1e-3, 1e-4, True)
+
+    return jnp.array(jax.tree.leaves(jax.tree.map(close, first, second))).all()
 
 
 def _gymnax() -> Any:
@@ -80,12 +161,13 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> GymnaxAda
     def build(**kwargs: Any) -> Any:
         return gymnax.make(env_id, **kwargs)
 
-    env, params = construct(name, build, {})
+    args = dict(args)
+    bins, (env, params) = args.pop("bins", None), construct(name, build, {})
     fields = {field.name for field in dataclasses.fields(params)}
     own = keywords(type(env))
     if own is None:
         own = args.keys() - fields
-    check.known_arguments(name, args, own | fields)
+    check.known_arguments(name, args, own | fields | {"bins"})
     if own & args.keys():
         env, params = construct(name, build, {key: args[key] for key in own & args.keys()})
     changes = {key: value for key, value in args.items() if key not in own}
@@ -94,4 +176,4 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> GymnaxAda
             check.flag(key, value)
         elif isinstance(getattr(params, key), int | float):
             check.number(key, value, -1e30)
-    return GymnaxAdapter(env, params.replace(**changes), horizon)
+    return GymnaxAdapter(env, params.replace(**changes), horizon, bins=bins)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rvfs_envs import _checks as check
+from rvfs_envs.adapters import _grid
 from rvfs_envs.adapters._common import (
     AdapterState,
     JaxAdapter,
@@ -17,8 +18,6 @@ from rvfs_envs.adapters._common import (
     ignores_clock,
     keywords,
 )
-
-MAX_JOINT_ACTIONS = 2**16
 
 
 class JumanjiAdapter(JaxAdapter):
@@ -30,21 +29,27 @@ class JumanjiAdapter(JaxAdapter):
     Args:
         env: the environment, as `jumanji.make` returns it.
         horizon: by default `env.time_limit`. The time limit ends an episode if it comes first.
+        bins: for a bounded array of real actions, the points in each dimension, ends included.
     """
 
-    def __init__(self, env: Any, horizon: int | None = None) -> None:
+    def __init__(self, env: Any, horizon: int | None = None, *, bins: int | None = None) -> None:
         specs = check.require("jumanji.specs", "jumanji")
         self.env, name = env, f"jumanji's {type(env).__name__}"
         self._spec = env.action_spec
-        if not isinstance(self._spec, specs.DiscreteArray | specs.MultiDiscreteArray):
-            raise ValueError(f"{name} does not have discrete actions. Choose an environment that does.")
-        self._sizes = tuple(int(size) for size in np.ravel(self._spec.num_values))
-        self.num_actions = math.prod(self._sizes)
-        if self.num_actions > MAX_JOINT_ACTIONS:
+        if isinstance(spec := self._spec, specs.DiscreteArray | specs.MultiDiscreteArray):
+            _grid.refuse_bins(name, bins)
+            self._sizes = tuple(int(size) for size in np.ravel(spec.num_values))
+        elif isinstance(spec, specs.BoundedArray):
+            self.action_points = _grid.points(name, bins, spec.minimum, spec.maximum, spec.shape, spec.dtype)
+            self._sizes = (len(self.action_points),)
+        else:
             raise ValueError(
-                f"{name} has {self.num_actions:,} joint actions, past the limit of {MAX_JOINT_ACTIONS:,}. "
-                "Build a smaller instance and pass it to rvfs_envs.JumanjiAdapter."
+                f"{name} has neither discrete actions nor bounded ones. Wrap it so that it does."
             )
+        self.num_actions = math.prod(self._sizes)
+        _grid.refuse_many(
+            name, self.num_actions, "Build a smaller one and pass it to rvfs_envs.JumanjiAdapter."
+        )
         self.horizon = choose_horizon(name, getattr(env, "time_limit", None) if horizon is None else horizon)
         self._stop_clock = ignores_clock(self._step_at)
         self._settle(name)
@@ -65,6 +70,7 @@ class JumanjiAdapter(JaxAdapter):
 
     def _step(self, key: jax.Array, inner: Any, action: jax.Array) -> tuple[Any, Any]:
         parts = jnp.stack(jnp.unravel_index(action, self._sizes))
+        parts = parts if self.action_points is None else jnp.asarray(self.action_points)[action]
         return self.env.step(
             _replace(inner, key=_raw(key)), parts.reshape(self._spec.shape).astype(self._spec.dtype)
         )
@@ -122,5 +128,9 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> JumanjiAd
         raise check.unknown("jumanji environment", env_id, jumanji.registered_environments())
     registration = jumanji.registration
     known = keywords(registration.load(registration._REGISTRY[env_id].entry_point))
+    args = dict(args)
+    bins = args.pop("bins", None)
     check.known_arguments(name, args, args if known is None else known)
-    return JumanjiAdapter(construct(name, lambda **kwargs: jumanji.make(env_id, **kwargs), args), horizon)
+    return JumanjiAdapter(
+        construct(name, lambda **kwargs: jumanji.make(env_id, **kwargs), args), horizon, bins=bins
+    )

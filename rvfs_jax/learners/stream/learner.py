@@ -233,7 +233,9 @@ class Learner:
         """The executable policy, as `train` returns it."""
         _check(state)
         spec = observation_spec(jax.random.key(0), self.sim)
-        return Policy(Bundle(self._network), state.params, self.sim.horizon, self.sim.num_actions, spec)
+        return Policy(
+            Bundle(self._network), state.params, self.sim.horizon, self.sim.num_actions, spec
+        ).acting_in(self.sim)
 
     def planner(self, policy: Policy) -> Planner:
         """The best backup of the values behind `policy`, from fresh draws."""

@@ -117,7 +117,9 @@ class Learner(Sweep):
 
     def policy(self, state: State) -> Policy:
         """The executable policy of the last round."""
-        return Policy(self.policy_class, state.policy, self.sim.horizon, self.sim.num_actions, self.spec)
+        return Policy(
+            self.policy_class, state.policy, self.sim.horizon, self.sim.num_actions, self.spec
+        ).acting_in(self.sim)
 
     @jax.jit
     def init(self, key: Array) -> State:

@@ -1,0 +1,54 @@
+"""A bounded box of actions, as a grid of points."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rvfs_envs import _checks as check
+
+MAX_ACTIONS = 4096
+"""The library's own limit."""
+
+
+def refuse_many(name: str, count: int, remedy: str) -> None:
+    if count > MAX_ACTIONS:
+        shown = f"{count:,}" if count < 10**15 else f"about 1e{math.log10(count):.0f}"
+        raise ValueError(f"{name} has {shown} joint actions, past the limit of {MAX_ACTIONS:,}. {remedy}")
+
+
+def refuse_bins(name: str, bins: Any) -> None:
+    if bins is not None:
+        raise ValueError(f"{name} has discrete actions already. Leave bins out.")
+
+
+def points(name: str, bins: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`[bins ** size, *shape]`, ends included, in row-major order."""
+    if bins is None:
+        raise ValueError(
+            f"{name} has continuous actions, not discrete actions. Put them on a grid with the argument "
+            "bins, as in --env-arg bins=5."
+        )
+    low, high = (np.broadcast_to(np.asarray(end, np.float64), shape).ravel() for end in (low, high))
+    if not (np.isfinite([low, high]).all() and np.issubdtype(dtype, np.floating)):
+        raise ValueError(f"bins needs real actions within bounds, and those of {name} are not. Wrap it so.")
+    bins = check.integer("bins", bins, 2)
+    most = int(MAX_ACTIONS ** (1 / len(low)) + 1e-9)
+    refuse_many(name, bins ** len(low), f"Lower bins to {most}." if most > 1 else "No grid will do.")
+    shares = np.indices((bins,) * len(low)).reshape(len(low), -1).T / (bins - 1)
+    grid = (low * (1 - shares) + high * shares).astype(np.float32)
+    # A bound of 64 bits may have been rounded outwards.
+    grid = np.where(
+        (grid < low) | (grid > high), np.nextafter(grid, ((low + high) / 2).astype(np.float32)), grid
+    )
+    return grid.reshape(-1, *shape)
+
+
+def index_of(action: Any, grid: np.ndarray | None) -> jax.Array:
+    """An action's number. A trained policy gives the point itself, which is taken too."""
+    action = jnp.asarray(action)
+    if grid is not None and jnp.issubdtype(action.dtype, jnp.floating):
+        action = jnp.abs(grid.reshape(len(grid), -1) - action.ravel()).sum(1).argmin()
+    return action.astype(jnp.int32)

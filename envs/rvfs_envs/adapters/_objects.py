@@ -1,0 +1,92 @@
+"""Snapshots of attributes that hold objects, such as enums, named tuples and MiniGrid's cells.
+
+They are pickles in which every class and function is a name in a table of those that the simulator was seen
+to use. Reading one imports nothing and reaches nothing else, and objects that were shared stay shared.
+"""
+
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rvfs_envs.adapters._generators import GENERATORS
+from rvfs_envs.adapters._snapshot import ABSENT, Field, Snapshots
+
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+
+
+def named(name: str) -> Any:
+    """Stands for the table in a pickle. It is never called."""
+    raise NotImplementedError
+
+
+class _Writer(pickle.Pickler):
+    name_of: Callable[[Any], str | None]
+
+    def reducer_override(self, value: Any) -> Any:
+        name = None if value is named else self.name_of(value)
+        return NotImplemented if name is None else (named, (name,))
+
+
+class _Reader(pickle.Unpickler):
+    find: Callable[[str], Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name != named.__name__:
+            raise pickle.UnpicklingError(f"A snapshot cannot hold {module}.{name}.")
+        return self.find
+
+
+class Objects:
+    """Packs and unpacks. `fixed` are the live objects, by name, that a snapshot only points to."""
+
+    def __init__(self, fixed: Mapping[str, Any]) -> None:
+        self._table = {"absent": ABSENT, **fixed}
+        self._names = {id(value): name for name, value in self._table.items()}
+        self._homes = {type(value).__module__.partition(".")[0] for value in fixed.values()} - {"numpy"}
+
+    def _name_of(self, value: Any) -> str | None:
+        if (name := self._names.get(id(value))) is not None:
+            return name
+        if isinstance(value, (*GENERATORS, types.MethodType, types.ModuleType)):
+            raise TypeError(f"a {type(value).__name__} inside another value")
+        if not isinstance(value, _CODE):
+            return None
+        name = f"{value.__module__}:{value.__qualname__}"
+        if name in self._table or value is getattr:
+            raise TypeError(f"the function {value.__qualname__}")
+        self._table[name], self._names[id(value)] = value, name
+        return name
+
+    def _find(self, name: str) -> Any:
+        if (
+            name not in self._table
+        ):  # Another process met this class of the simulator's later than the trials.
+            module, _, path = name.partition(":")
+            found = getattr(sys.modules.get(module), path, None)
+            if not (isinstance(found, type) and found.__module__.partition(".")[0] in self._homes):
+                raise ValueError(
+                    f"A snapshot holds {name}, which this simulator has not used. Start a new run."
+                )
+            self._name_of(found)
+        return self._table[name]
+
+    def pack(self, value: Any) -> bytes:
+        """Raises a TypeError for what cannot be saved."""
+        writer = _Writer(file := io.BytesIO(), 4)
+        writer.name_of = self._name_of
+        try:
+            writer.dump(value)
+        except (pickle.PicklingError, RecursionError) as error:
+            raise TypeError(str(error)) from error
+        return file.getvalue()
+
+    def unpack(self, data: bytes) -> Any:
+        reader = _Reader(io.BytesIO(data))
+        reader.find = self._find
+        return reader.load()
+
+    def snapshots(self, objects: Sequence[Any], fields: Sequence[Field]) -> Snapshots:
+        return Snapshots(objects, fields, self.pack, self.unpack)
