@@ -1,55 +1,21 @@
 """Reinforcement learning with resets: give `train` a JAX simulator, get a policy that runs without it."""
 
-from rvfs_jax import kernels, policies, theory, values
-from rvfs_jax.adaptation.base import Status
-from rvfs_jax.adaptation.scoring import Score
-from rvfs_jax.algorithms.exo import RVFSExo
-from rvfs_jax.algorithms.rvfs import RVFS
-from rvfs_jax.algorithms.simgolf import SimGolf
-from rvfs_jax.checks import check_env
-from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
-from rvfs_jax.learners.cloning import clone
-from rvfs_jax.members import Stacked
-from rvfs_jax.policies import Mixture, Planner, Policy
-from rvfs_jax.protocol import Environment, SimulatorError
-from rvfs_jax.run.evaluation import evaluate
-from rvfs_jax.run.exporting import export
-from rvfs_jax.run.progress import Progress
-from rvfs_jax.run.pure import learner
-from rvfs_jax.run.result import Result
-from rvfs_jax.run.storage import load, save
-from rvfs_jax.run.training import train, train_seeds
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "RVFS",
-    "CoreSet",
-    "Environment",
-    "Mixture",
-    "Planner",
-    "Policy",
-    "Progress",
-    "RVFSExo",
-    "Result",
-    "Score",
-    "SimGolf",
-    "SimulatorError",
-    "Stacked",
-    "Status",
-    "backup",
-    "check_env",
-    "clone",
-    "confidence_width",
-    "draw",
-    "evaluate",
-    "export",
-    "kernels",
-    "learner",
-    "load",
-    "policies",
-    "rollout",
-    "save",
-    "theory",
-    "train",
-    "train_seeds",
-    "values",
-]
+if TYPE_CHECKING:
+    from rvfs_jax._public import *  # noqa: F403
+else:
+    # The public names load at their first use, so that the command can catch Ctrl-C before JAX is imported.
+
+    def __getattr__(name: str) -> Any:
+        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        public = importlib.import_module(f"{__name__}._public")
+        if name not in (*public.__all__, "__all__"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(public, name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -29,12 +29,25 @@ class TooLargeError(ValueError):
     """A run would not fit in the memory that it is allowed."""
 
 
-def check_count(name: str, value: Any, most: int | None = None, least: int = 1) -> None:
+def check_count(
+    name: str, value: Any, most: int | None = None, least: int = 1, usual: int | None = None
+) -> None:
     """Raise unless `value` is a whole number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     if most is not None and int(value) > most:
-        raise ValueError(f"{name} is {value:,}, past the limit of {most:,}. Use a smaller one.")
+        shown = f"{value:,}" if int(value) < 10**20 else f"about 1e{len(str(value)) - 1}"
+        such = "" if usual is None else f", such as {usual:,}"
+        raise ValueError(f"{name} is {shown}, past the limit of {most:,}. Use a smaller one{such}.")
+
+
+def refuse_tracing(function: str, *arguments: Any, instead: str = "rvfs.learner") -> None:
+    """Raise under `jit`, `vmap`, `scan` or `grad`. Under `jit`, even a constant is traced."""
+    if any(isinstance(x, jax.core.Tracer) for x in (*jax.tree.leaves(arguments), jax.lax.neg(np.int32(0)))):
+        raise ValueError(
+            f"{function} makes its choices on the host, so it cannot run under jit, vmap or another JAX "
+            f"transformation. Call it outside, or use {instead}, which is pure."
+        )
 
 
 def check_key(key: Any) -> None:

@@ -72,8 +72,8 @@ class Network:
     shape: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        check_count("hidden", self.hidden)
-        check_count("steps", self.steps)
+        check_count("hidden", self.hidden, 1 << 14, usual=Network.hidden)
+        check_count("steps", self.steps, 10**7, usual=Network.steps)
         if not self.learning_rate > 0:
             raise ValueError(f"learning_rate must be above 0, not {self.learning_rate!r}.")
         if self.module is not None and not isinstance(self.module, nn.Module):
@@ -122,11 +122,12 @@ class Network:
 
     def trunk(self, weights: PyTree, x: Array) -> Array:
         """The features `[k]` of one standardised input `[d]`."""
-        out: Any = self._trunk.apply(weights["trunk"], x.reshape(self.shape or x.shape))
+        with jax.default_matmul_precision("highest"):  # Widths are taken on these.
+            out: Any = self._trunk.apply(weights["trunk"], x.reshape(self.shape or x.shape))
         return out.ravel()
 
     def apply(self, weights: PyTree, x: Array) -> Array:
-        return self.trunk(weights, x) @ weights["head"] + weights["bias"]
+        return matmul(self.trunk(weights, x), weights["head"]) + weights["bias"]
 
     def init(
         self, key: Array, dimension: int, outputs: int, trunk: PyTree = None, spread: float = 0.0

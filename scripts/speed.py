@@ -6,6 +6,8 @@ cold     the command on `lock`, H = 100, with no compilation cache
 tenfold  time and memory for ten times the draws or episodes
 devices  four devices against one
 seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
+host     MiniGrid and Pong through their adapter, beside their bare `step`
+study    `rvfs scale` of 4 points and 8 seeds against 32 commands, with the compilation cache cold
 many     64 seeds of `lock`, H = 100
 """
 
@@ -133,7 +135,9 @@ def at_scale(what: str, count: int, kind: str, quick: bool) -> study.Row:
             return backup(key)
         if what == "evaluate":
             return rvfs.evaluate(key, env, policy, count)
-        return study.first_round(key, env, rvfs.RVFS(rvfs.values.Linear(), **{what: count}), max_steps=10**9)
+        return rvfs.train(
+            key, env, rvfs.RVFS(rvfs.values.Linear(), max_rounds=1, **{what: count}), max_steps=10**9
+        )
 
     seconds = study.best_seconds(work, 1 if quick else 2)
     return {"what": what, "count": count, "seconds": seconds, "peak_gib": study.peak_gib()}
@@ -211,17 +215,19 @@ def devices(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def timed(cache: Path, *words: Any) -> float:
+    """The seconds of one command, with this folder as its compilation cache."""
+    began, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    argv = [sys.executable, "-m", "rvfs_jax", *map(str, words)]
+    subprocess.run(argv, env=environment, check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
 def seeds(args: argparse.Namespace) -> list[study.Row]:
     count, task = (1, ["deep-sea", "--horizon", "2"]) if args.quick else (8, ["lock", "--horizon", "25"])
 
     def command(cache: Path, *flags: Any) -> float:
-        began, argv = (
-            time.perf_counter(),
-            [sys.executable, "-m", "rvfs_jax", "train", *task, *map(str, flags)],
-        )
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
-        subprocess.run(argv, env=environment, check=True, capture_output=True)
-        return time.perf_counter() - began
+        return timed(cache, "train", *task, *flags)
 
     rows = []
     study.print_row("Cache", f"{count} commands, s", "One command, s", "Ratio", head=True)
@@ -267,8 +273,51 @@ def many(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def host(args: argparse.Namespace) -> list[study.Row]:
+    """In the processor's time, which other load does not change."""
+    import gymnasium
+
+    rows, keys, calls = [], jax.random.split(jax.random.key(0), 32), 1 if args.quick else 30
+    study.print_row("Steps a second", "Bare", "Adapter", "Ratio", head=True)
+    for name in ["MiniGrid-DoorKey-6x6-v0"] + ["ALE/Pong-v5"] * (not args.quick):
+        env, own = rvfs_envs.make(f"gymnasium:{name}", 40), gymnasium.make(name).unwrapped
+        actions, step, spent = np.arange(len(keys)) % 3, jax.jit(jax.vmap(env.step)), np.zeros(2)
+        states = jax.block_until_ready(step(keys, jax.vmap(env.init)(keys), actions)[0])
+        own.reset(seed=0)
+        for _ in range(calls):
+            began = time.process_time()
+            for action in actions:
+                if any(own.step(action)[2:4]):
+                    own.reset()
+            between = time.process_time()
+            jax.block_until_ready(step(keys, states, actions))
+            spent += between - began, time.process_time() - between
+        bare, adapted = calls * len(keys) / spent
+        rows.append({"simulator": name, "bare": bare, "adapter": adapted, "ratio": adapted / bare})
+        study.print_row(name, f"{bare:,.0f}", f"{adapted:,.0f}", f"{adapted / bare:.2f}")
+    return rows
+
+
+def one_study(args: argparse.Namespace) -> list[study.Row]:
+    """The commands start with an empty cache each, as on a cluster; or share one that starts empty."""
+    task, budgets, seeds = ["lock", "--horizon", 25], (100_000, 200_000, 400_000, 800_000), range(8)
+    with tempfile.TemporaryDirectory() as folder:
+        over = f"max_steps={','.join(map(str, budgets))}"
+        row = {"study": timed(Path(folder, "study"), "scale", *task, "--over", over, "--seeds", len(seeds))}
+        calls = [
+            ("train", *task, "--max-steps", steps, "--seed", seed) for steps in budgets for seed in seeds
+        ]
+        shared = [timed(Path(folder, "shared"), *call) for call in calls]
+        # Seeds of one point take alike, so its first stands for all eight.
+        cold = [timed(Path(folder, str(call)), *call) for call in calls[:: len(seeds)]]
+    row |= {"shared_cache": sum(shared), "own_caches": len(seeds) * sum(cold)}
+    print(", ".join(f"{name}: {seconds:.0f} s" for name, seconds in row.items()))
+    return [row]
+
+
 def main(argv: list[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (kernels, rate, cold, tenfold, devices, seeds, many)}
+    parts = {part.__name__: part for part in (kernels, rate, cold, tenfold, devices, seeds, host, many)}
+    parts["study"] = one_study
     parser = study.options(__doc__, parts)
     parser.add_argument("--trace", type=Path, help="write a profiler trace of this process to this folder")
     parser.add_argument("--beside", type=Path, help="another checkout, for `cold` to time as well")

@@ -5,7 +5,6 @@ import concurrent.futures
 import csv
 import multiprocessing
 import resource
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -129,11 +128,6 @@ def curve(panel: Axes, rows: Iterable[Row], x: str, y: str, **style: Any) -> Non
     mean, low, high = ([f(values) for values in found.values()] for f in (np.mean, min, max))
     (line,) = panel.plot(list(found), mean, **{"marker": "o", "markersize": 4, **style})
     panel.fill_between(list(found), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-
-
-def first_round(key: jax.Array, env: Any, algorithm: Any, **settings: Any) -> rvfs.Result:
-    """Train until one policy has been scored, and stop as Ctrl-C would."""
-    return rvfs.train(key, env, algorithm, callback=lambda _: signal.raise_signal(signal.SIGINT), **settings)
 
 
 def run_parts(

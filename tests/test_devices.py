@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import rvfs_jax as rvfs
-from rvfs_jax.cli import algorithms, main, output
+from rvfs_jax.cli import algorithms, main
 from rvfs_jax.run.devices import choose
 from toy_algorithm import Bandits, HillClimb, assert_same_run
 
@@ -136,8 +136,8 @@ def as_one_of_two(port, rank):
         return step(*args)
 
     HillClimb.step, algorithms.build = signalled_step, lambda *_: HillClimb()
-    assert main([*argv, *cluster]) == output.INTERRUPTED and len(calls) == 4
-    assert main([*argv, "--seed", "1"]) == output.BAD_INPUT
+    assert main([*argv, *cluster]) == 130 and len(calls) == 4
+    assert main([*argv, "--seed", "1"]) == 2
     assert main(argv) == 0
     assert main([*argv, "--out", "unbroken"]) == 0
 

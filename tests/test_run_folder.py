@@ -145,7 +145,7 @@ def test_resume_after_a_crash_in_mid_write(tmp_path, unbroken, seconds):
         climb(run_dir=tmp_path, checkpoint_seconds=seconds, callback=at_try(4, crash))
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"simulator_st')
-    (tmp_path / "checkpoints" / "5.orbax-checkpoint-tmp").mkdir(parents=True)
+    (tmp_path / "checkpoints" / "5.partial").mkdir(parents=True)
     (tmp_path / ".policy.safetensors.0.partial").write_text("half")
     assert len(read_runs(tmp_path)[0].rounds) == 4
     assert_same_run(climb(run_dir=tmp_path, resume=True), unbroken)
@@ -166,10 +166,9 @@ def test_a_raised_budget_continues_from_the_last_whole_step(tmp_path, unbroken, 
         short = climb(run_dir=tmp_path, resume=True, max_steps=budget, checkpoint_seconds=seconds)
         assert (short.status, short.simulator_steps) == ("step_budget", budget // 24 * 24)
         assert "max_steps" in short.message
-    for budget in (99, None):
-        with pytest.raises(ValueError, match=f"max_steps was 100 and is now {budget}"):
-            climb(run_dir=tmp_path, resume=True, max_steps=budget)
-    assert_same_run(climb(run_dir=tmp_path, resume=True, max_steps=1e3), unbroken)
+    with pytest.raises(ValueError, match="max_steps was 100 and is now 99"):
+        climb(run_dir=tmp_path, resume=True, max_steps=99)
+    assert_same_run(climb(run_dir=tmp_path, resume=True, max_steps=1e3 if seconds else None), unbroken)
     (run,) = read_runs(tmp_path)
     assert (run.rounds, run.result["status"]) == (list(unbroken.rounds), "converged")
 
@@ -271,7 +270,7 @@ def test_a_damaged_checkpoint_is_named_and_its_remedy_works(tmp_path, finished):
     newest = checkpoints.stored(tmp_path / "checkpoints")[-1]
     for path in contents(newest):
         os.truncate(path, path.stat().st_size // 2)
-    with pytest.raises(ValueError, match=f"{newest} is damaged.*Delete"):
+    with pytest.raises(ValueError, match=f"{newest} is damaged.*delete"):
         climb(run_dir=tmp_path, resume=True)
     shutil.rmtree(newest)
     assert_same_run(climb(run_dir=tmp_path, resume=True), finished)

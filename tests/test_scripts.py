@@ -26,9 +26,7 @@ def test_paper_table(capsys):
 @pytest.mark.parametrize(
     ("name", "part", "column", "plots"),
     [
-        ("scaling", "backup", "error", 1),
-        ("scaling", "samples", "steps", 1),
-        ("scaling", "problems", "steps_to_solve", 1),
+        ("speed", "host", "ratio", 0),
         ("speed", "kernels", "rate", 1),
         ("speed", "rate", "bare_rate", 0),
         ("speed", "tenfold", "seconds", 0),
@@ -43,6 +41,12 @@ def test_a_study_writes_its_table_and_plot(name, part, column, plots, tmp_path):
     rows = run(name, tmp_path, "--only", part)
     assert rows and all(float(row[column]) > 0 for row in rows)
     assert len(list(tmp_path.glob("*.png"))) == plots
+
+
+def test_scaling(tmp_path):
+    assert importlib.import_module("scaling").main(["--quick", "--out", str(tmp_path)]) == 0
+    rows = csv.DictReader((tmp_path / "scaling-quick-budget" / "rows.csv").read_text().splitlines())
+    assert [float(row["error"]) for row in rows] == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_ablations(tmp_path):

@@ -18,12 +18,9 @@ from rvfs_jax.run import checkpoints, folder, storage
 pytestmark = pytest.mark.filterwarnings("ignore:.*was started under other")
 
 
-@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 @pytest.mark.parametrize("name", [*regenerate.FAMILIES, "mixture"])
-def test_a_stored_policy_still_acts_the_same(version, name):
-    policy = rvfs.load(
-        regenerate.HERE / f"policy-v{version}" / f"{name}.safetensors", like=regenerate.DECODERS
-    )
+def test_a_stored_policy_still_acts_the_same(name):
+    policy = rvfs.load(regenerate.HERE / "policy-v1" / f"{name}.safetensors", like=regenerate.DECODERS)
     if name == "mixture":
         assert policy.weights.tolist() == [0.75, 0.25]
         policy = policy.member(0)
@@ -31,16 +28,29 @@ def test_a_stored_policy_still_acts_the_same(version, name):
     np.testing.assert_array_equal(actions, regenerate.ACTIONS)
 
 
-@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
-def test_a_stored_network_of_the_stream_still_acts_the_same(version):
-    path = regenerate.HERE / f"action-values-v{version}"
+def test_a_stored_policy_still_gives_its_points():
+    policy = rvfs.load(regenerate.HERE / f"policy-v{storage.VERSION}" / "points.safetensors")
+    actions = jax.vmap(policy, (0, None))(regenerate.OBSERVATIONS, 0)
+    np.testing.assert_array_equal(actions[:, 0], 4 * regenerate.ACTIONS[0] - 2)
+
+
+def test_a_stored_study_still_resumes(tmp_path):
+    if jax.config.read("jax_enable_x64"):
+        pytest.skip("the samples are 32-bit runs")
+    path = shutil.copytree(regenerate.HERE / "study-v1", tmp_path / "study")
+    stored = json.loads((path / "study.json").read_text())["rows"]
+    assert list(regenerate.study_sample(path, 2).rows[::2]) == stored
+
+
+def test_a_stored_network_of_the_stream_still_acts_the_same():
+    path = regenerate.HERE / "action-values-v1"
     assert regenerate.mixed_actions(rvfs.load(path)) == json.loads((path / "actions.json").read_text())
 
 
 def copied(name, tmp_path):
     if jax.config.read("jax_enable_x64"):
         pytest.skip("the samples are 32-bit runs")
-    path = shutil.copytree(regenerate.HERE / name, tmp_path / "run")
+    path = shutil.copytree(regenerate.HERE / name, tmp_path / "lr=[0.1]")
     return path, folder.read_runs(path)[0]
 
 

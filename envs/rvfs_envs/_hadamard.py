@@ -18,13 +18,18 @@ def rows(indices: np.ndarray, size: int) -> np.ndarray:
     return 1 - 2 * odd.astype(np.float32)
 
 
+def mix(first: jax.Array | np.ndarray, second: jax.Array | np.ndarray) -> jax.Array:
+    """A product in full float32, so that a task is the same on an accelerator, whose default is coarser."""
+    return jnp.matmul(first, second, precision="highest")
+
+
 def transform(vector: jax.Array) -> jax.Array:
     """Pad a vector with zeros to a power of two and multiply it by the matrix."""
     size = padded_size(len(vector))
     if size <= _LARGEST_DENSE:
-        return vector @ rows(np.arange(len(vector)), size)
+        return mix(vector, rows(np.arange(len(vector)), size))
     # The matrix is a Kronecker product of two small ones, so this costs size^1.5 and not size^2.
     inner = 1 << (size.bit_length() // 2)
     outer = size // inner
-    grid = jnp.pad(vector, (0, size - len(vector))).reshape(outer, inner) @ rows(np.arange(inner), inner)
-    return jnp.matmul(rows(np.arange(outer), outer), grid).reshape(size)
+    grid = mix(jnp.pad(vector, (0, size - len(vector))).reshape(outer, inner), rows(np.arange(inner), inner))
+    return mix(rows(np.arange(outer), outer), grid).reshape(size)

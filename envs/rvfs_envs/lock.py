@@ -43,7 +43,7 @@ class Lock(LockBase):
         vector = signal + self.deviations * draws[2:]
         if self.negate:
             vector = jnp.where(draws[1] > 0, vector, -vector)
-        mixed = _hadamard.transform(vector) if self.rotation is None else vector @ self.rotation
+        mixed = _hadamard.transform(vector) if self.rotation is None else _hadamard.mix(vector, self.rotation)
         return LatentState(latent, layer, mixed)
 
 

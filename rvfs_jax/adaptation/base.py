@@ -21,6 +21,7 @@ class Status(enum.StrEnum):
 
     CONVERGED = "converged"
     STEP_BUDGET = "step_budget"
+    ROUND_LIMIT = "round_limit"
     CORE_FULL = "core_full"
     STALLED = "stalled"
     POOR_FIT = "poor_fit"
@@ -77,9 +78,8 @@ class Ledger:
 class Info(NamedTuple):
     """What one `step` did.
 
-    `round` is set when a policy has been scored. It is JSON, with `return_mean` and `return_stderr`
-    from fresh episodes and, where they apply, `values`, `core_pairs [H]` and `widths [H]` (the widest
-    test at each layer, as a multiple of the threshold).
+    `round` is set when a policy has been scored. It is JSON, with at least `return_mean` and `return_stderr`
+    from fresh episodes. `scoring.metrics` gives all that RVFS reports.
     """
 
     phase: str

@@ -21,6 +21,10 @@ _NETWORK_EFFORT = 6
 """A step of a round with networks takes about this many times the computing of one without."""
 
 
+_MOST_FOR_NETWORKS = 1 << 14
+"""On a larger observation each layer's network takes minutes of a CPU. The stream's one network serves."""
+
+
 class Recipe(NamedTuple):
     """A value class, a policy class, and the sizes that they need to begin with where there is noise."""
 
@@ -92,7 +96,7 @@ def order(named: str | None, pilot: Pilot, dimension: int) -> list[Choice]:
     if named is not None:
         return [Choice(named, trusted=distances or named != "Nearest", eager=True)]
     nearest, signal = Choice("Nearest", trusted=distances, eager=True), pilot["linear_signal"]
-    if pilot["exact"]:
+    if pilot["exact"] or dimension > _MOST_FOR_NETWORKS:
         return [nearest]
     linear = Choice("Linear", trusted=signal, eager=signal or not pilot["moves"])
     neural = Choice("Neural", trusted=True, eager=not (distances or signal) and pilot["moves"])

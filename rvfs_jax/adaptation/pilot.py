@@ -153,9 +153,15 @@ def _scaled(x: np.ndarray) -> np.ndarray:
 
 
 def _contrast(x: np.ndarray) -> float:
-    """From `[P, n, d]`: the spread, over pairs, of the distance to a few pairs' draws."""
-    x = _scaled(x)
-    reference, rest = x[:2].reshape(2 * DRAWS, -1), x[2:]
+    """From `[P, n, d]`: the spread, over pairs, of the distance to the draws of one pair, or of two.
+
+    One pair may be the odd one out, and two may cover every state that there is.
+    """
+    return max(_contrast_from(_scaled(x), count) for count in (1, 2))
+
+
+def _contrast_from(x: np.ndarray, count: int) -> float:
+    reference, rest = x[:count].reshape(count * DRAWS, -1), x[count:]
     distances = ((rest**2).sum(2)[..., None] - 2 * rest @ reference.T + (reference**2).sum(1)).min(2)
     means, noise = np.sort(distances.mean(1)), np.sqrt(np.median(distances.var(1, ddof=1)))
     edge = min(1 + len(means) // 100, len(means) - 1)
@@ -198,7 +204,11 @@ def _twin_episodes(key: Array, sim: Simulator, batch: int) -> dict[str, Array]:
             "faults": moved.fault.max(),
             "glimpses": sim.glimpse(take(states, moved.fault.argmax() // 2)),
             "whole": jnp.array(
-                [(x == x // 1).all() for x in jax.tree.leaves(moved.observation) if x.dtype != bool]
+                [
+                    (x == x // 1).all()
+                    for x in jax.tree.leaves(moved.observation)
+                    if jnp.issubdtype(x.dtype, jnp.floating)
+                ]
             ),
         }
         return take(moved.state, slice(None, None, 2)), found

@@ -11,7 +11,7 @@ from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import DRAWS, Pilot
 from rvfs_jax.checks import TooLargeError
-from rvfs_jax.learners.sweep.config import Plan, Problem, memory_needed, power_below
+from rvfs_jax.learners.sweep.config import Plan, Problem, Shapes, memory_needed, power_below
 from rvfs_jax.values import Finite
 from rvfs_jax.values.base import EPSILON
 
@@ -172,6 +172,27 @@ def _grown(plan: Plan, settings: Settings, states: int, draws: int) -> Plan:
         first=False,
         sharper=True,
     )
+
+
+def departures(plan: Plan, shapes: Shapes, settings: Settings, held: int) -> dict[str, str]:
+    """By setting: how a round departed from a count that the caller set."""
+    draws = min(plan.least, shapes.draws) if plan.shared or plan.hidden else plan.least
+    each = shapes.rows // max(held, 1)
+    found = {}
+    if settings.num_samples and draws < settings.num_samples:
+        limit = "max_steps (--max-steps)" if plan.least < settings.num_samples else "memory (--memory-gib)"
+        found["num_samples"] = f"was cut to {draws:,} for a round. Raise {limit}."
+    if settings.num_regression and shapes.keeps_states:
+        found["num_regression"] = "has no effect: this core set holds single states, not pairs to draw from."
+    elif settings.num_regression and each != settings.num_regression:
+        found["num_regression"] = (
+            f"is a floor: a layer's pairs share {shapes.rows:,} states, so each had about {each:,} or more."
+        )
+    if settings.clone_episodes and plan.direct:
+        found["clone_episodes"] = "has no effect: Nearest needs no cloning. Pass other values or policies."
+    if settings.num_test and shapes.tested > shapes.kept:
+        found["num_test"] = f"was drawn from {shapes.kept:,} episodes a batch. Raise memory (--memory-gib)."
+    return found
 
 
 def refuse_memory(needed: int, problem: Problem) -> None:

@@ -16,7 +16,7 @@ from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Sta
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import Pilot, describe, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.scoring import Score, run_episodes
+from rvfs_jax.adaptation.scoring import Score, metrics, run_episodes
 from rvfs_jax.adaptation.sweep import Sweep, dimension
 from rvfs_jax.kernels.core_set import CoreSet
 from rvfs_jax.learners import recursion as compiled
@@ -129,8 +129,20 @@ class Recursive:
         return state, Info("pilot")
 
     def outcome(self, state: Recursion, ledger: Ledger, sim: Simulator) -> Outcome:
-        outcome = self._recurser(state["pilot"], ledger, sim).outcome(state)
-        return outcome._replace(notes=tuple(state["notes"]), schedule="recursive")
+        recurser, settings = self._recurser(state["pilot"], ledger, sim), self.sweep.settings
+        outcome, n = recurser.outcome(state), recurser.counts
+        changed = [
+            f"{name}={getattr(settings, name)} became {used:,}, {reason}."
+            for name, used, reason in (
+                ("clone_episodes", n.episodes, "which is what max_steps pays for"),
+                ("num_regression", n.regression, "a multiple of num_test"),
+                ("num_test", n.test, "a multiple of the devices"),
+            )
+            if getattr(settings, name) not in (None, used)
+        ]
+        return outcome._replace(
+            notes=tuple(state["notes"]), warnings=(*outcome.warnings, *changed), schedule="recursive"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -315,13 +327,15 @@ class Recurser:
             run_episodes(self.ledger, self.sim, self.outcome(state).policy, self._scored).returns
         )
         pairs = [int(core["size"]) for core in state["cores"]]
-        record = {
-            "return_mean": score.mean,
-            "return_stderr": score.stderr,
-            "values": self.recipe.name,
+        known = {
             "core_pairs": pairs,
+            "core_size": n.capacity,
+            "core_capacity": n.capacity,
             "widths": state["widths"],
         }
+        record = metrics(
+            score, schedule="recursive", values=self.recipe.name, best=True, num_samples=n.samples, **known
+        )
         blind = not pilot["exact"] and pilot["moves"] and horizon > 1 and pairs[1] <= 1
         if state["starved"]:
             raise OutOfStepsError

@@ -14,16 +14,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import hidden
+from rvfs_jax.adaptation import compiling, hidden
 from rvfs_jax.adaptation.base import Ledger, OutOfStepsError
 from rvfs_jax.adaptation.scoring import run_episodes
+from rvfs_jax.checks import TooLargeError
 from rvfs_jax.kernels.pairs import StepCount
 from rvfs_jax.kernels.rollout import Episodes
 from rvfs_jax.learners.sweep import Learner, State
 from rvfs_jax.learners.sweep.learner import Stretch
 from rvfs_jax.learners.sweep.state import Findings
 from rvfs_jax.protocol import Fault
-from rvfs_jax.pytrees import PyTree, by_name, concatenate, from_names, take
+from rvfs_jax.pytrees import PyTree, by_name, concatenate, from_names, nbytes, take
 from rvfs_jax.values.base import Traits
 
 _STRETCH_WORK, _MOST_STRETCHES = 1 << 27, 32
@@ -35,7 +36,7 @@ _HOST_STEP = 1 << 14
 _SCORING_SHARE, _MOST_EPISODES = 0.1, 1 << 15
 """Scoring takes this share of what the round has cost. Returns that agree may still hide a rare loss."""
 
-_AUDIT_STEPS, _AUDIT_PAIRS, _MOST_AUDITS = 8000, 400, 512
+_AUDIT_STEPS, _AUDIT_PAIRS, _MOST_AUDITS, _AUDITS_AT_ONCE = 8000, 400, 512, 128
 """An audit draws each pair once more. With fewer pairs than this, a rare outcome would slip through
 and draws are cheap, so it is repeated for up to this many steps."""
 
@@ -86,7 +87,13 @@ def begin(
     ledger: Ledger, learner: Learner, last: Lasting | None, bounds: tuple[float, float], tests: int | None
 ) -> Round:
     """A round that starts from the last one's core sets, and tests at least `tests` episodes."""
-    arrays = {name: np.zeros(x.shape, x.dtype) for name, x in by_name(_like(learner, ledger.key)).items()}
+    like = _like(learner, ledger.key)
+    if (fits := nbytes((like.values, like.policy))) > 2 * ledger.memory:
+        raise TooLargeError(
+            f"The fitted values and policies of {learner.sim.horizon:,} layers need {fits / 2**30:,.3g} GiB, "
+            "far past memory. Raise memory (--memory-gib), or pass smaller classes, such as the defaults."
+        )
+    arrays = {name: np.zeros(x.shape, x.dtype) for name, x in by_name(like).items()}
     arrays["bounds"] = np.array(bounds, np.float32)
     for name, old in last["core"].items() if last else ():
         common = tuple(map(slice, np.minimum(old.shape, arrays[name].shape)))
@@ -151,9 +158,12 @@ def advance(now: Round, ledger: Ledger, learner: Learner, effort: int = 1) -> tu
         elif phase == "further":
             reached, length = now["index"] + 1, now["batches"]
             _test_further(now, ledger, learner)
+        elif phase == "audit":
+            reached = now["index"] + 1
+            length = reached + _audit(now, ledger, learner)
         else:
             reached = length
-            (_score if phase == "score" else _audit)(now, ledger, learner)
+            _score(now, ledger, learner)
     except OutOfStepsError:
         if now["returns"] is None:
             raise
@@ -196,7 +206,10 @@ def _run(
         np.bool_(watching) if name == "forward" else None,
     )
     rest = {"forward": [now["fitted"]], "verify": [now["played"] and Episodes(**now["played"])]}.get(name, [])
-    state, reached = _PASSES[name](key, learner, learner.sim.replicated(state), stretch, *rest)
+    arguments = key, learner, learner.sim.replicated(state), stretch, *rest
+    if not (pays or now["index"]):
+        compiling.prepare(_PASSES[name], *arguments)
+    state, reached = _PASSES[name](*arguments)
     now["arrays"] = by_name(state)
     count, reached, full, crowded = jax.device_get((state.spent, reached, *state.findings[:2]))
     now["overflowed"] = bool((full | crowded).any())
@@ -283,22 +296,25 @@ def sources(now: Round, learner: Learner, rng: np.random.Generator) -> tuple[PyT
     return concatenate(parts)
 
 
-def _audit(now: Round, ledger: Ledger, learner: Learner) -> None:
-    """Make the forward pass again before trusting that one draw a pair was enough."""
+def _audit(now: Round, ledger: Ledger, learner: Learner) -> bool:
+    """Make the forward pass again before trusting that one draw a pair was enough. Says if more are due."""
     found = jax.tree.map(np.array, findings(now))  # A copy, since the next pass takes the buffers.
     if now["overflowed"] or found.failures.any() or found.noisy.any():
-        return
+        return False
     chunk, kept = learner.shapes.chunk, by_name({"findings": found})
     allowance = min(_AUDIT_STEPS * (1 - found.drawn_pairs.sum() / _AUDIT_PAIRS), ledger.max_steps / 4)
     steps = max((-(-found.drawn_pairs // chunk) * chunk).sum(), 1)
+    due = int(np.clip(allowance // steps, 1, _MOST_AUDITS)) - now["audits"]
     config = dataclasses.replace(learner.config, limit=np.int32(0), starts=np.int32(0))
     adding_none = dataclasses.replace(learner, config=config)
+    at_once = int(np.clip(_STRETCH_WORK // (8 * nbytes(now["arrays"])), 1, _AUDITS_AT_ONCE))
     try:
-        for _ in range(int(np.clip(allowance // steps, 1, _MOST_AUDITS))):
+        for _ in range(min(due, at_once)):
             _run(now, ledger, adding_none, "forward", ledger.next_key(), learner.sim.horizon, pays="verify")
             if (differs := findings(now).outcomes != found.outcomes).any():
                 kept["findings/noisy"] = differs
-                break
+                return False
             now["audits"] += 1
     finally:
         now["arrays"], now["overflowed"] = now["arrays"] | kept, False
+    return due > at_once

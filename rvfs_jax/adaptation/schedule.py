@@ -97,6 +97,8 @@ class Chooser:
 
     def _sweep_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
         info = self.sweep.step(state["sweep"], ledger, sim)[1]
+        if info.round is not None:
+            info.round["best"] &= _sweep_leads(state)
         if info.status is not None:
             state["ended"] = [str(info.status), info.message]
         if state["stream"] is not None:
@@ -112,7 +114,12 @@ class Chooser:
         """Take the census, once: when observations prove noisy, or when a table of them overflows."""
         pilot, now = state["sweep"]["pilot"], state["sweep"]["round"]
         low = dimension(ledger, sim) <= LOW_DIMENSION
-        if state["counted"] or ledger.remaining < _LEAST_FOR_A_START:
+        if ledger.remaining < _LEAST_FOR_A_START:
+            return None
+        # Averaging over look-alikes takes tens of draws for each pair at each layer.
+        if pilot["hidden"] and now is not None and now["overflowed"] and not state["sweep"]["plan"]["shared"]:
+            return "the observation hides state, and a layer has too many to average each"
+        if state["counted"]:
             return None
         # Neighbours cover a few real coordinates finely if one draw serves a pair, but take many steps.
         if pilot["deterministic"] and not (pilot["whole"] or ledger.patient) and low:
@@ -174,6 +181,8 @@ class Chooser:
             if ledger.steps >= enough and _sweep_leads(state):
                 return Info("stream", status=Status(state["ended"][0]), message=state["ended"][1])
         info = self.stream.step(stream, ledger, sim)[1]
+        if info.round is not None:
+            info.round["best"] &= not _sweep_leads(state)
         halfway = info.round is not None and ledger.patient and 2 * ledger.steps >= ledger.max_steps
         if not (state["second_chance"] and (halfway or info.status is not None)):
             return info
@@ -198,6 +207,6 @@ class Chooser:
         if _sweep_score(state) and _stream_score(state):
             said.append(f"The better return on fresh episodes came from the {name}.")
         pilot = state["sweep"] and state["sweep"]["pilot"]
-        hides = [hidden.WARNING] if state["stream"]["hidden"] or (pilot and pilot["hidden"]) else []
+        hides = [hidden.WARNING] if state["stream"].get("hidden") or (pilot and pilot["hidden"]) else []
         warnings = tuple(dict.fromkeys([*hides, *outcome.warnings]))
         return outcome._replace(notes=(*said, *outcome.notes), warnings=warnings)

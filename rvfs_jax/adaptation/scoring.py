@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,23 @@ class Score(NamedTuple):
         returns = np.asarray(returns, np.float64)
         spread = returns.std(ddof=1) if len(returns) > 1 else math.nan
         return Score(float(returns.mean()), float(spread / math.sqrt(len(returns))), len(returns))
+
+
+_METRICS = (
+    *("schedule", "values", "best", "value_estimate", "core_pairs", "core_size", "core_capacity"),
+    *("num_samples", "widths", "shortfall", "failed", "failed_layers"),
+)
+
+
+def metrics(score: Score, **known: Any) -> dict[str, Any]:
+    """A round's record. Every schedule gives the same keys, with None for what it does not measure."""
+    scored = {"return_mean": score.mean, "return_stderr": score.stderr, "episodes": score.episodes}
+    return scored | dict.fromkeys(_METRICS) | known
+
+
+def returned_round(rounds: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The record of the round whose policy a run returns. Where records do not say, the last one."""
+    return next((one for one in reversed(rounds) if one.get("best")), rounds[-1] if rounds else {})
 
 
 def pooled(first: Score, second: Score) -> Score:

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import hidden
+from rvfs_jax.adaptation import compiling, hidden
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
-from rvfs_jax.adaptation.scoring import Score, pooled, run_episodes
+from rvfs_jax.adaptation.scoring import Score, metrics, pooled, run_episodes
 from rvfs_jax.learners import stream
 from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Fault, Simulator
@@ -53,6 +53,13 @@ def _chunk(key: Array, learner: stream.Learner, state: stream.State, count: Arra
     end = state.iteration + count
     first = state, (jnp.int32(0), jnp.int32(0), jnp.zeros(Fault.SHOWN + 1, jnp.float32))
     return jax.lax.while_loop(lambda c: (c[0].iteration < end) & (c[1][0] == Fault.NONE), step, first)
+
+
+@jax.jit
+def _estimate(key: Array, sim: Simulator, planner: Any) -> Array:
+    """The mean value of some start states, under the head that the policy follows."""
+    starts = jax.vmap(sim.init)(jax.random.split(key, _LEAST_EPISODES * 4))
+    return jax.vmap(lambda x: planner.value(sim.observe(x), 0, sim.legal(x)))(starts).mean()
 
 
 def better(score: Score, other: Score, errors: float) -> bool:
@@ -158,6 +165,7 @@ class Stream:
             1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, min(due, _MOST_ITERATIONS)))
         )
         now = sim.replicated(now._replace(period=jnp.array([state["period"]["first"], end], jnp.int32)))
+        compiling.prepare(_chunk, state["key"], learner, now, np.int32(count))
         now, fault = _chunk(state["key"], learner, now, np.int32(count))
         iteration, (code, layer, glimpse), size = jax.device_get((now.iteration, fault, now.core.size))
         ledger.spend("stream", (int(iteration) - state["iteration"]) * batch)
@@ -176,7 +184,10 @@ class Stream:
         ):
             places = jax.device_get(now.walkers.places)
             state["hidden"] = hidden.hides_state(ledger, learner.sim, places.state, places.layer)
-        if state["best"] is None or not self._stays_best(state["best"], policy, score, ledger, learner.sim):
+        kept = state["best"] is None or not self._stays_best(
+            state["best"], policy, score, ledger, learner.sim
+        )
+        if kept:
             # A copy, since the next chunk takes the buffers.
             arrays = jax.tree.map(np.array, by_name(policy.params))
             state["best"] = {"arrays": arrays, "score": list(score)}
@@ -187,12 +198,18 @@ class Stream:
             state["rose"] = not before or (better(best, before, 1) and best.mean - before.mean > least)
             state["period"], state["periods"] = None, state["periods"] + 1
         layers = np.asarray(now.core.places.layer)[np.asarray(now.core.used)]
-        record = {
-            "return_mean": score.mean,
-            "return_stderr": score.stderr,
-            "values": VALUES,
-            "core_pairs": np.bincount(layers, minlength=learner.sim.horizon).tolist(),
-        }
+        estimate = _estimate(ledger.next_key(), learner.sim, learner.planner(policy))
+        record = metrics(
+            score,
+            schedule="stream",
+            values=VALUES,
+            best=kept,
+            value_estimate=float(estimate),
+            core_pairs=np.bincount(layers, minlength=learner.sim.horizon).tolist(),
+            core_size=learner.config.core_size,
+            core_capacity=learner.config.core_size,
+            num_samples=1,
+        )
         return Info("score", core_pairs=len(layers), round=record)
 
     def _stays_best(self, best: Any, like: Policy, rival: Score, ledger: Ledger, sim: Simulator) -> bool:
@@ -221,5 +238,5 @@ class Stream:
             policy = dataclasses.replace(policy, params=from_names(policy.params, state["best"]["arrays"]))
         policy = jax.tree.map(jnp.array, policy)
         notes = (policy.family.value.describe(policy.params),)
-        said: Any = {"notes": notes, "warnings": (hidden.WARNING,) * state["hidden"]}
+        said: Any = {"notes": notes, "warnings": (hidden.WARNING,) * state.get("hidden", False)}
         return Outcome(policy, learner.planner(policy), VALUES, schedule="stream", **said)

@@ -13,7 +13,7 @@ from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import Pilot, describe, look_closer, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.scoring import Score, pooled, run_episodes, shortfall
+from rvfs_jax.adaptation.scoring import SHORTFALL, Score, metrics, pooled, run_episodes, shortfall
 from rvfs_jax.adaptation.verdict import Report
 from rvfs_jax.learners.sweep import Learner, Plan, configure
 from rvfs_jax.learners.sweep.config import memory_needed
@@ -241,7 +241,7 @@ class Searcher:
         issue = verdict.failed_test(self.pilot, report) or "shortfall" * now["cut_short"]
         if plan.pessimism and not pessimism:
             issue = issue or "estimate"  # Low values agree with a poor policy too easily.
-        if not self.keep(now, learner, attempt, report, issue):
+        if not (kept := self.keep(now, learner, attempt, report, issue)):
             issue = issue or "beaten"
         sizes = rounds.core_sizes(now, self.sim.horizon)
         typical = int(found.drawn_pairs.sum() / (1 if plan.shared else self.sim.horizon))
@@ -249,22 +249,32 @@ class Searcher:
         plan = dataclasses.replace(plan, typical=typical, held=max(sizes), pessimism=pessimism)
         attempt["plan"], attempt["lasting"] = dataclasses.asdict(plan), rounds.lasting(now, learner)
         self.state["round"] = None
-        record = {
-            "return_mean": score.mean,
-            "return_stderr": score.stderr,
-            "values": attempt["name"],
-            "core_pairs": sizes,
-            "widths": found.widths.tolist(),
-            "core_size": plan.states,
-            "num_samples": plan.least,
-            "value_estimate": report.estimate,
-            "shortfall": float(found.shortfall.sum()),
-            "failed": issue or None,
-        }
+        record = metrics(
+            score,
+            schedule="sweep",
+            values=attempt["name"],
+            best=kept,
+            value_estimate=report.estimate,
+            core_pairs=sizes,
+            core_size=plan.states,
+            core_capacity=plan.core_size,
+            num_samples=plan.least,
+            widths=found.widths.tolist(),
+            shortfall=float(found.shortfall.sum()),
+            failed=issue or None,
+            failed_layers=verdict.failed_layers(found, issue),
+        )
+        self.own_up(plans.departures(plan, learner.shapes, self.sweep.settings, max(sizes)))
         status, message = self.out_of_steps() if now["cut_short"] else self.carry_on()
         if status not in (None, Status.CONVERGED):
             self.compare_planner()
         return info._replace(round=record, status=status, message=message)
+
+    def own_up(self, departures: dict[str, str]) -> None:
+        """Warn once of each count of the caller's that a round did not keep to."""
+        for name, text in departures.items():
+            if not any(said.startswith(f"{name}=") for said in self.state["warnings"]):
+                self.state["warnings"].append(f"{name}={getattr(self.sweep.settings, name)} {text}")
 
     def correct_pilot(self, now: rounds.Round, learner: Learner, plan: Plan, found: Findings) -> str | None:
         """If the round rested on a wrong picture of the simulator, mend that, and say how it was wrong."""
@@ -464,4 +474,5 @@ class Searcher:
         )
         if episodes >= 8:
             planned = Score.of(run_episodes(ledger, sim, planner, episodes).returns)
-            self.state["warnings"] = list(filter(None, [shortfall(score, planned)]))
+            others = [said for said in self.state["warnings"] if not said.startswith(SHORTFALL)]
+            self.state["warnings"] = list(filter(None, [*others, shortfall(score, planned)]))

@@ -74,11 +74,21 @@ def failed_test(pilot: Pilot, report: Report) -> str:
         return "residual"
     if (found.clear_shortfall if flawless else found.shortfall).sum() > allowed:
         return "shortfall"
+    if plan.most == 1 and not (plan.deterministic or flawless):
+        return "shortfall"  # One draw says nothing of its own error.
     share = 1 / report.compared + (0 if plan.deterministic else 1 / plan.most)
     from_fits = 0 if plan.exact else np.square(found.deviation, dtype=np.float64).sum()
     noise = math.sqrt(from_fits + score.stderr**2 * score.episodes * share)
     excess = report.estimate - score.mean
     return "estimate" if (excess if flawless else abs(excess)) > 2 * allowed + 3 * noise else ""
+
+
+def failed_layers(found: Findings, issue: str) -> list[int]:
+    """Where a test failed. One that sums over layers is put at those with at least half the largest part."""
+    parts = {"full": found.full | found.crowded, "wide": found.failures > 0}
+    parts |= {"residual": found.residual, "shortfall": found.shortfall}
+    part = np.nan_to_num(np.asarray(parts.get(issue, [0]), float))
+    return np.flatnonzero((part > 0) & (part >= part.max() / 2)).tolist()
 
 
 def passed(starts: int, draws: int) -> str:

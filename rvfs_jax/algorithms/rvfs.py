@@ -6,8 +6,10 @@ import dataclasses
 import numbers
 from typing import Any, Literal
 
+import jax
+
 from rvfs_jax.adaptation import migration
-from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome
+from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, Status
 from rvfs_jax.adaptation.plans import Settings
 from rvfs_jax.adaptation.recursion import Recursive
 from rvfs_jax.adaptation.schedule import Chooser
@@ -42,6 +44,7 @@ class RVFS:
         clone_episodes: `N_bc`, the episodes for cloning.
         stationary: say that nothing depends on the layer, so that draws are shared across layers. None
             reads the environment's own `stationary`.
+        max_rounds: stop after this many scored rounds. With 1, no size grows.
     """
 
     values: ValueClass | None = None
@@ -54,8 +57,14 @@ class RVFS:
     num_test: int | None = None
     clone_episodes: int | None = None
     stationary: bool | None = None
+    max_rounds: int | None = None
 
     def __post_init__(self) -> None:
+        if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
+            raise ValueError(
+                "A setting of RVFS cannot be traced. To vmap over one, build rvfs.learner for each value and "
+                "stack the learners, which are pytrees."
+            )
         if self.schedule not in (None, "sweep", "stream", "recursive"):
             raise ValueError(
                 f'schedule must be "sweep", "stream", "recursive" or None, not {self.schedule!r}.'
@@ -64,7 +73,7 @@ class RVFS:
             raise ValueError(
                 f"epsilon is a share of the range of returns, between 0 and 1, not {self.epsilon!r}."
             )
-        for name in _SIZES:
+        for name in (*_SIZES, "max_rounds"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 1 << 30)
         for name, protocol, methods in (
@@ -117,7 +126,13 @@ class RVFS:
         return self._runner(sim).init(ledger, sim)
 
     def step(self, state: Any, ledger: Ledger, sim: Simulator) -> tuple[Any, Info]:
-        return self._runner(sim, state).step(state, ledger, sim)
+        state, info = self._runner(sim, state).step(state, ledger, sim)
+        if self.max_rounds and info.round is not None:
+            state["scored"] = state.get("scored", 0) + 1
+            if state["scored"] >= self.max_rounds and info.status is None:
+                message = f"It stopped at max_rounds={self.max_rounds}. To go on, raise it (--max-rounds)."
+                info = info._replace(status=Status.ROUND_LIMIT, message=message)
+        return state, info
 
     def outcome(self, state: Any, ledger: Ledger, sim: Simulator) -> Outcome:
         return self._runner(sim, state).outcome(state, ledger, sim)

@@ -6,23 +6,25 @@ import difflib
 import errno
 import importlib
 import importlib.metadata
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from rvfs_jax.cli.output import BAD_INPUT, FAILED, INTERRUPTED
-
 __all__ = ["main"]
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 _COMMANDS = {
     "train": "Learn a policy for an environment.",
+    "scale": "Train at each value of a setting, and fit how the results scale.",
     "evaluate": "Score a stored run on fresh episodes.",
-    "report": "Plot stored runs, as one HTML page and as image files.",
+    "report": "Plot and diagnose stored runs, as one HTML page and as image files.",
     "check": "Hold an environment to the protocol.",
     "envs": "List the environments and their arguments.",
     "theory": "Print the theorems' sample counts for a problem.",
@@ -42,11 +44,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         if argv is None:
+            signal.signal(signal.SIGINT, _quit)
             _cache_compilations()
+            if isinstance(sys.stdout, io.TextIOWrapper):  # A path need not be valid text.
+                sys.stdout.reconfigure(errors="backslashreplace")
             # LAPACK loads at the first factorisation. Its idle threads spin on the cores that XLA needs.
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
-            return _dispatch(words)
+            code = _dispatch(words)
+            if (
+                code == INTERRUPTED
+                and argv is None
+                and any("compiling" in x.name for x in threading.enumerate())
+            ):
+                sys.stdout.flush()
+                os._exit(code)  # Python would wait for a compilation that the run has given up on.
+            return code
         except SystemExit as stop:  # tyro, after --help or a message of its own
             return int(stop.code or 0)
         except (ValueError, OSError) as error:
@@ -55,6 +68,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("rvfs: interrupted", file=sys.stderr)
             return INTERRUPTED
+
+
+def _quit(*_: Any) -> None:
+    """Ctrl-C outside a run. An import or the garbage collector might swallow a `KeyboardInterrupt`."""
+    os.write(2, b"rvfs: interrupted\n")
+    os._exit(INTERRUPTED)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -80,6 +99,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _cache_compilations() -> None:
     """Turn on JAX's persistent cache, for small programs too. JAX's own variables come first."""
+    import jax
+
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     defaults = {
         "jax_compilation_cache_dir": str(home / "rvfs-jax" / "compiled"),

@@ -42,6 +42,11 @@ def _scalar_fields(algorithm: str) -> dict[str, tuple[Any, str]]:
     return found
 
 
+def settings_of(algorithm: str) -> list[str]:
+    """The options that this algorithm takes."""
+    return [*_scalar_fields(algorithm), *(("values", "policies") if algorithm == "rvfs" else ())]
+
+
 def flags() -> list[tuple[str, Any, Any]]:
     """Fields for `dataclasses.make_dataclass`: one for each scalar setting of any algorithm."""
     kinds: dict[str, Any] = {}
@@ -61,8 +66,7 @@ def build(options: Any, env: Any, values_args: dict[str, Any]) -> Any:
     name = options.algorithm
     given = {flag: getattr(options, flag) for flag, _, _ in flags() if getattr(options, flag) is not None}
     classes = {kind: getattr(options, kind) for kind in ("values", "policies") if getattr(options, kind)}
-    allowed = [*_scalar_fields(name), *(classes if name == "rvfs" else ())]
-    for flag in (flag for flag in (*given, *classes) if flag not in allowed):
+    for flag in (flag for flag in (*given, *classes) if flag not in settings_of(name)):
         raise ValueError(f"--{flag.replace('_', '-')} is not a setting of --algorithm {name}. Leave it out.")
     if values_args and "values" not in classes:
         raise ValueError("--values-arg needs a value class. Name one with --values.")

@@ -35,7 +35,7 @@ def read(path: Path, cls: Any) -> dict[str, Any]:
                 raise ValueError(f"{key} in {path} must be a table: a line [{key}], then NAME = VALUE lines.")
             found[_TABLES[name]] = [[f"{arg}={item!r}" for arg, item in value.items()]]
         elif name in known:
-            found[name] = _typed(f"{key} in {path}", value, hints[name])
+            found[name] = typed(f"{key} in {path}", value, hints[name])
         else:
             (nearest,) = difflib.get_close_matches(name.lower(), [*known, *_TABLES], 1, cutoff=0)
             raise ValueError(
@@ -52,7 +52,7 @@ def alternatives(hint: Any) -> list[Any]:
     return [arg for arg in typing.get_args(hint) if arg is not type(None)]
 
 
-def _typed(where: str, value: Any, hint: Any) -> Any:
+def typed(where: str, value: Any, hint: Any) -> Any:
     wanted: list[str] = []
     for kind in alternatives(hint):
         if typing.get_origin(kind) is Literal:

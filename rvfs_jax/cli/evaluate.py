@@ -17,9 +17,8 @@ from rvfs_jax.cli.options import Assignments, Count
 from rvfs_jax.run import storage
 from rvfs_jax.run.evaluation import evaluate
 from rvfs_jax.run.files import to_json
-from rvfs_jax.run.final_score import for_evaluation, optimal_return
+from rvfs_jax.run.final_score import EPISODES, for_evaluation, optimal_return
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, StoredRun, read_runs
-from rvfs_jax.run.training import EPISODES
 
 
 @dataclasses.dataclass(frozen=True)

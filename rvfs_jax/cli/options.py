@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import os
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -14,6 +16,7 @@ from jax import Array
 
 import rvfs_envs
 from rvfs_jax.checks import check_count, check_shapes
+from rvfs_jax.cli.config import alternatives
 
 T = TypeVar("T")
 
@@ -24,6 +27,20 @@ def _count(words: list[str]) -> int:
     if not (number := float(words[0])).is_integer():
         raise ValueError(f"{words[0]} is not a whole number")
     return int(number)
+
+
+def _check_numbers(cls: type, argv: Sequence[str]) -> None:
+    """Name a number that cannot be read. Tyro's own message would be about its parser."""
+    hints = typing.get_type_hints(cls)
+    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for flag, text in itertools.pairwise(words):
+        kinds = alternatives(hints.get(flag[2:].replace("-", "_"))) if flag.startswith("--") else []
+        if kinds in ([int], [float]):
+            try:
+                _count([text]) if kinds == [int] else float(text)
+            except ValueError:
+                wanted = "a whole number, such as 1000 or 1e6" if kinds == [int] else "a number, such as 0.5"
+                raise ValueError(f"{flag} takes {wanted}, with no commas or units, not {text!r}.") from None
 
 
 Count = Annotated[
@@ -43,22 +60,26 @@ Assignments = Annotated[tyro.conf.UseAppendAction[list[list[str]]], tyro.conf.ar
 
 
 def parse(cls: type[T], command: str, argv: Sequence[str], default: Any = tyro.MISSING_NONPROP) -> T:
+    _check_numbers(cls, argv)
     config = (tyro.conf.DisallowNone,)
     return tyro.cli(cls, prog=f"rvfs {command}", args=list(argv), default=default, config=config)
 
 
+def literal(text: str) -> Any:
+    """A Python literal, or `true`, `false` or `none`, or else the text itself."""
+    try:
+        return ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
 def assignments(flag: str, groups: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """Each value is a Python literal, or `true`, `false` or `none`, or else the text itself."""
     found = {}
     for word in (word for group in groups for word in group):
         name, equals, text = word.partition("=")
         if not (name and equals):
             raise ValueError(f"{flag} takes NAME=VALUE, not {word!r}. Put the environment's name before it.")
-        try:
-            value = ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
-        except (ValueError, SyntaxError, TypeError):
-            value = text
-        found[name.replace("-", "_")] = value
+        found[name.replace("-", "_")] = literal(text)
     return found
 
 

@@ -14,8 +14,6 @@ import rich.progress
 
 from rvfs_jax.run.progress import Progress, Throttled
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
 
 @contextlib.contextmanager
 def only_results_on_stdout() -> Iterator[None]:

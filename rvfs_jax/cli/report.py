@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +17,7 @@ from rvfs_jax.run.folder import read_runs
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Plot stored runs, as one self-contained HTML page and as PNG files beside it."""
+    """Plot and diagnose stored runs, as one self-contained HTML page and as PNG files beside it."""
 
     folders: Annotated[tyro.conf.Positional[list[Path]], tyro.conf.arg(metavar="DIR ...")]
     """Run folders, or folders of seeds. Each gets a colour."""
@@ -36,4 +37,5 @@ def main(argv: Sequence[str]) -> int:
     out = chosen.out or chosen.folders[0] / "report"
     for path in page.write(out if out.suffix == ".html" else out / "report.html", groups):
         print(path)
+    print(*page.advice(groups), sep="\n", file=sys.stderr)
     return 0

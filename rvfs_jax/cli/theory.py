@@ -15,7 +15,7 @@ import jax
 import tyro
 
 from rvfs_jax import theory
-from rvfs_jax.cli import algorithms, options, output
+from rvfs_jax.cli import INTERRUPTED, algorithms, options, output
 from rvfs_jax.cli.options import Assignments, Count
 from rvfs_jax.run.evaluation import evaluate
 from rvfs_jax.run.files import to_json
@@ -264,4 +264,4 @@ def main(argv: Sequence[str]) -> int:
         "notes": notes,
     }
     print(to_json(report)) if chosen.json else _print(report)
-    return output.INTERRUPTED if used and run is None and used["status"] == "interrupted" else 0
+    return INTERRUPTED if used and run is None and used["status"] == "interrupted" else 0

@@ -16,7 +16,7 @@ import tyro
 
 from rvfs_jax.adaptation.base import Status
 from rvfs_jax.checks import check_count
-from rvfs_jax.cli import algorithms, config, options, output
+from rvfs_jax.cli import FAILED, INTERRUPTED, algorithms, config, options, output
 from rvfs_jax.cli.options import Assignments, Count
 from rvfs_jax.run import training
 from rvfs_jax.run.devices import is_leader
@@ -52,8 +52,8 @@ class Options:
     """Show no progress."""
     config: Path | None = None
     """A TOML file of these settings. Flags override it."""
-    episodes: Count = training.EPISODES
-    """The fresh episodes of the final score."""
+    episodes: Count | None = None
+    """The fresh episodes of the final score; by default 1000, or on the host at most 1e5 steps' worth."""
     devices: Count | None = None
     """How many devices share the draws; by default all."""
     distributed: bool = False
@@ -64,8 +64,8 @@ class Options:
     """How many processes the job has."""
     process_id: Count | None = None
     """This process's number, from 0."""
-    memory_gib: float = training.DEFAULT_MEMORY / 2**30
-    """What each seed's arrays should stay within."""
+    memory_gib: float | None = None
+    """What each seed's arrays should stay within; by default 2, or more on an accelerator."""
     checkpoint_seconds: float = training.CHECKPOINT_SECONDS
     """The least time between checkpoints."""
     key_kind: Literal["threefry2x32", "philox4x32"] | None = None
@@ -80,28 +80,51 @@ class Options:
     """The policy class of rvfs; by default the one that goes with the values."""
 
 
-def _parse(argv: Sequence[str]) -> Any:
+def parse(base: type[Options], command: str, argv: Sequence[str]) -> Any:
+    """The options of `base`, and a flag for each setting of an algorithm."""
     cls: Any = dataclasses.make_dataclass(
         "Options",
         algorithms.flags(),
-        bases=(Options,),
+        bases=(base,),
         frozen=True,
-        namespace={"__doc__": Options.__doc__, "__module__": __name__},
+        namespace={"__doc__": base.__doc__, "__module__": __name__},
     )
-    chosen = options.parse(cls, "train", argv)
+    chosen = options.parse(cls, command, argv)
     if chosen.config is not None:
         from_file = config.read(chosen.config, cls)
         words = {name: from_file.pop(name, []) + getattr(chosen, name) for name in ("env_arg", "values_arg")}
-        chosen = dataclasses.replace(options.parse(cls, "train", argv, cls(**from_file)), **words)
+        chosen = dataclasses.replace(options.parse(cls, command, argv, cls(**from_file)), **words)
     if chosen.env is None:
         raise ValueError(
-            "Name an environment before the flags, as in `rvfs train lock`. `rvfs envs` lists them."
+            f"Name an environment before the flags, as in `rvfs {command} lock`. `rvfs envs` lists them."
         )
-    check_count("--episodes", chosen.episodes, least=2)
+    check_count("--episodes", 2 if chosen.episodes is None else chosen.episodes, least=2)
     check_count("--seeds", 1 if chosen.seeds is None else chosen.seeds, MAX_SEEDS)
-    if not 0 < chosen.memory_gib < math.inf:
-        raise ValueError(f"--memory-gib must be a number above 0, not {chosen.memory_gib}.")
+    if chosen.memory_gib is not None and not 0 < chosen.memory_gib <= 1e9:
+        raise ValueError(f"--memory-gib must be above 0 and at most 1e9, such as 2, not {chosen.memory_gib}.")
     return chosen
+
+
+def env_of(chosen: Options) -> Any:
+    assert chosen.env is not None
+    return options.make_env(chosen.env, chosen.horizon, options.assignments("--env-arg", chosen.env_arg))
+
+
+def algorithm_of(chosen: Options, env: Any) -> Any:
+    return algorithms.build(chosen, env, options.assignments("--values-arg", chosen.values_arg))
+
+
+def memory_of(chosen: Options) -> int | None:
+    return None if chosen.memory_gib is None else math.ceil(chosen.memory_gib * 2**30)
+
+
+def command_of(chosen: Options) -> dict[str, Any]:
+    """What a run folder keeps, so that the environment can be built again."""
+    assert chosen.env is not None
+    args = options.assignments("--env-arg", chosen.env_arg)
+    horizon = args.pop("horizon", chosen.horizon)
+    texts = {name: repr(value) for name, value in args.items()}
+    return {"env": options.anchored(chosen.env), "env_args": texts, "horizon": horizon}
 
 
 def _join_cluster(chosen: Options) -> None:
@@ -117,20 +140,14 @@ def _join_cluster(chosen: Options) -> None:
 
 
 def main(argv: Sequence[str]) -> int:
-    chosen = _parse(argv)
-    env_args = options.assignments("--env-arg", chosen.env_arg)
-    values_args = options.assignments("--values-arg", chosen.values_arg)
+    chosen = parse(Options, "train", argv)
+    command = command_of(chosen)
     seeds = range(chosen.seed, chosen.seed + (chosen.seeds or 1))
     _join_cluster(chosen)
     with output.only_results_on_stdout(), contextlib.ExitStack() as stack:
-        env = options.make_env(chosen.env, chosen.horizon, env_args)
-        algorithm = algorithms.build(chosen, env, values_args)
+        algorithm = algorithm_of(chosen, env := env_of(chosen))
         kind = chosen.key_kind or options.fastest_key_kind(env, chosen.devices)
         keys = [options.make_key(seed, kind) for seed in seeds]
-        command = {
-            "env": options.anchored(chosen.env),
-            "env_args": {name: repr(value) for name, value in env_args.items() if name != "horizon"},
-        }
         shown = is_leader() and not chosen.quiet
         started = time.perf_counter()
         results = training.run_all(
@@ -143,13 +160,12 @@ def main(argv: Sequence[str]) -> int:
             progress=shown and stack.enter_context(output.display([f"seed {seed}" for seed in seeds])),
             callback=None,
             devices=chosen.devices,
-            memory=math.ceil(chosen.memory_gib * 2**30),
+            memory=memory_of(chosen),
             checkpoint_seconds=chosen.checkpoint_seconds,
+            parent=chosen.out if chosen.seeds else None,
+            scores="policy" if chosen.out is None else "both",
             episodes=chosen.episodes,
-            commands=[
-                {**command, "seed": seed, "horizon": env_args.get("horizon", chosen.horizon)}
-                for seed in seeds
-            ],
+            commands=[{**command, "seed": seed} for seed in seeds],
         )
         seconds = time.perf_counter() - started
         shared = {
@@ -168,8 +184,8 @@ def main(argv: Sequence[str]) -> int:
         print(to_json(summary)) if chosen.json else _print(summary)
     if chosen.out is not None and any(result.run_dir is None for result in results):
         print(f"rvfs: error: {chosen.out} lacks part of this run; see the warning above.", file=sys.stderr)
-        return output.FAILED
-    return output.INTERRUPTED if any(result.status == Status.INTERRUPTED for result in results) else 0
+        return FAILED
+    return INTERRUPTED if any(result.status == Status.INTERRUPTED for result in results) else 0
 
 
 def _together(runs: list[dict[str, Any]], seconds: float) -> dict[str, Any]:

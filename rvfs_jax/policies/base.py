@@ -99,10 +99,11 @@ class Policy:
             x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, self.spec, strict=True)
         ]
         family, obs = self.family.value, jax.tree.unflatten(structure, leaves)
-        if isinstance(family, ActionValues):
-            action = greedy(family.scores_at(self.params, obs, layer, legal), legal)
-        else:
-            action = greedy(family.scores(take(self.params, layer), family.features(obs)), legal)
+        with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
+            if isinstance(family, ActionValues):
+                action = greedy(family.scores_at(self.params, obs, layer, legal), legal)
+            else:
+                action = greedy(family.scores(take(self.params, layer), family.features(obs)), legal)
         return action if self.points is None else self.points[action]
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ class Nearest:
     neighbours: int = 4
 
     def __post_init__(self) -> None:
-        check_count("neighbours", self.neighbours)
+        check_count("neighbours", self.neighbours, 4096, usual=4)
 
     def features(self, observation: Observation) -> Array:
         return flatten(observation, sketch=True)

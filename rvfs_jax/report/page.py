@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rvfs_jax.adaptation.scoring import returned_round
+from rvfs_jax.report import diagnosis
 from rvfs_jax.report.plots import Groups, Plot, draw
 from rvfs_jax.run.files import write_whole
 from rvfs_jax.run.folder import StoredRun
@@ -22,11 +24,22 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { text-align: left; padding: .25rem 1rem .25rem 0; border-bottom: 1px solid #ddd }
 figure { margin: 2rem 0 } img { width: 100%; max-width: 52rem } figcaption { color: #555 }
-summary { cursor: pointer }
+summary { cursor: pointer } details { margin: .5rem 0 } th { white-space: nowrap; vertical-align: top }
 </style></head><body>
 <h1>rvfs report</h1>
 """
-_COLUMNS = ("Run", "Environment", "Algorithm", "Status", "Return", "Planner", "Optimum", "Steps", "Seconds")
+_COLUMNS = (
+    "Run",
+    "Environment",
+    "Algorithm",
+    "Status",
+    "Estimate",
+    "Planner",
+    "Policy",
+    "Optimum",
+    "Steps",
+    "Seconds",
+)
 
 
 def _tag(name: str, text: Any) -> str:
@@ -46,26 +59,54 @@ def _score(result: dict[str, Any], prefix: str) -> str:
 def _row(label: str, run: StoredRun) -> list[str]:
     settings, result, optimum = run.record["settings"], run.result or {}, run.record["optimal_return"]
     env = (run.record["command"] or settings)["env"].rpartition("/")[2]
+    estimate = returned_round(run.rounds).get("value_estimate")
     steps = (result or (run.rounds[-1] if run.rounds else {})).get("simulator_steps", 0)
     return [
         label,
         f"{env}, H = {settings['horizon']}",
         ", ".join(filter(None, (settings["algorithm"], result.get("schedule"), result.get("values")))),
         result.get("status", "unfinished"),
-        _score(result, ""),
+        "" if estimate is None else f"{estimate:.4g}",
         _score(result, "planner_"),
+        _score(result, ""),
         "" if optimum is None else f"{optimum:.4g}",
         f"{steps:,}",
         f"{result['seconds']:.1f}" if result else "",
     ]
 
 
+def _diagnosis(label: str, run: StoredRun, shown: bool) -> str:
+    result, last = run.result or {}, returned_round(run.rounds)
+    facts = [
+        ("Schedule and values", ", ".join(filter(None, (result.get("schedule"), result.get("values"))))),
+        ("Why", " ".join(result.get("notes", ()))),
+        ("How it ended", result.get("message")),
+        ("Failed test", diagnosis.test_text(run)),
+        ("Core set", diagnosis.core_text(run)),
+        ("Draws for a backup", last.get("num_samples")),
+        *(("Warning", text) for text in result.get("warnings", ())),
+    ]
+    body = "".join(f"<tr>{_tag('th', name)}{_tag('td', text)}</tr>\n" for name, text in facts if text)
+    return f"<details{' open' * shown}>{_tag('summary', label)}<table>\n{body}</table></details>"
+
+
+def advice(groups: Groups) -> list[str]:
+    """For each group, the advice for its worst run that has any."""
+    lines = []
+    for name, runs in groups.items():
+        ranked = sorted(runs, key=lambda run: (run.result or {}).get("return_mean") or 0)
+        every = [diagnosis.advise(run) for run in ranked]
+        first = next((one for one in every if one.setting), every[0])
+        alike = sum(one.setting == first.setting for one in every)
+        lines.append(f"{name}{f' ({alike} of {len(runs)} seeds)' * (len(runs) > 1)}: {first}")
+    return lines
+
+
 def _details(label: str, run: StoredRun) -> str:
-    result, record = run.result or {}, run.record
-    said = [result.get("message"), *result.get("notes", ())]
+    record = run.record
     facts = {"max_steps": record["budgets"][-1]["max_steps"], **record["settings"], **record["versions"]}
     facts |= {f"{name} (command)": value for name, value in (record["command"] or {}).items()}
-    body = "".join(_tag("p", text) for text in said if text) + _table(("Setting", "Value"), facts.items())
+    body = _table(("Setting", "Value"), facts.items())
     return f"<details>{_tag('summary', label)}{body}</details>"
 
 
@@ -85,14 +126,18 @@ def write(path: Path, groups: Groups) -> list[Path]:
     plots = draw(groups)
     parts = [
         _table(_COLUMNS, (_row(label, run) for label, run in runs)),
+        _tag("h2", "Diagnosis"),
+        _tag("p", "Of the round whose policy was returned."),
         *(
-            _tag("p", f"Warning, {label}: {text}")
+            _diagnosis(label, run, len(runs) <= 4 or bool(run.result and run.result.get("warnings")))
             for label, run in runs
-            for text in (run.result or {}).get("warnings", ())
         ),
+        _tag("h2", "Plots"),
         *map(_figure, plots),
         _tag("h2", "Settings"),
         *(_details(label, run) for label, run in runs),
+        _tag("h2", "The one setting most worth changing"),
+        *(_tag("p", line) for line in advice(groups)),
     ]
     files = {path: (_HEAD + "\n".join(parts) + "\n</body></html>\n").encode(errors="replace")}
     files |= {path.with_name(f"{path.stem}-{plot.name}.png"): plot.png for plot in plots}

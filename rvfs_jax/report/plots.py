@@ -12,12 +12,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from rvfs_jax.adaptation.scoring import returned_round
 from rvfs_jax.run.folder import StoredRun
 
 Groups = Mapping[str, Sequence[StoredRun]]
 
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C6D31", "#17BECF")
-_STYLE: Any = {
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C6D31", "#17BECF")
+STYLE: Any = {
     "text.parse_math": False,  # A folder's name is text, dollar signs and all.
     "text.usetex": False,
     "axes.spines.top": False,
@@ -38,7 +39,7 @@ class Plot(NamedTuple):
 
 def _coloured(groups: Groups) -> Iterator[tuple[str, Sequence[StoredRun], str]]:
     for index, (name, runs) in enumerate(groups.items()):
-        yield _short(name), runs, _COLOURS[index % len(_COLOURS)]
+        yield _short(name), runs, COLOURS[index % len(COLOURS)]
 
 
 def _short(name: str) -> str:
@@ -171,7 +172,7 @@ def phases(groups: Groups) -> Figure | None:
         left = np.zeros(len(spent))
         names = dict.fromkeys(phase for group in spent for run in group for phase in run)
         for phase in sorted(names, key=lambda phase: phase in ("compiling", "setup", "checkpoint")):
-            colour = colours.setdefault(phase, _COLOURS[(len(colours) - 3) % len(_COLOURS)])
+            colour = colours.setdefault(phase, COLOURS[(len(colours) - 3) % len(COLOURS)])
             means = np.array([np.mean([run.get(phase, 0) for run in group]) for group in spent])
             entries[phase] = axes.barh(range(len(spent)), means, 0.6, left, color=colour)
             left = left + means
@@ -189,7 +190,7 @@ def planner(groups: Groups) -> Figure | None:
     axes = figure.subplots()
     entries: dict[str, Any] = {}
     kinds = (("executable policy", "", -0.15, "o"), ("planner (uses the simulator)", "planner_", 0.15, "s"))
-    for (label, prefix, shift, marker), colour in zip(kinds, _COLOURS, strict=False):
+    for (label, prefix, shift, marker), colour in zip(kinds, COLOURS, strict=False):
         for row, results in enumerate(finished.values()):
             scored = [result for result in results if result.get(f"{prefix}return_mean") is not None]
             if prefix and not scored:
@@ -207,6 +208,9 @@ def planner(groups: Groups) -> Figure | None:
                 heights = row + shift + np.linspace(-0.12, 0.12, len(scored) + 2)[1:-1]
                 entries[label] = axes.errorbar(means, heights, None, errors, marker, color=colour, alpha=0.8)
     for row, name in enumerate(finished):
+        estimates = [returned_round(run.rounds).get("value_estimate") for run in groups[name] if run.result]
+        if known := [estimate for estimate in estimates if estimate is not None]:
+            (entries["estimate (no evidence)"],) = axes.plot(known, [row] * len(known), "x", color="0.3")
         for optimum in _optima({name: groups[name]}):
             entries["optimum"] = axes.vlines(
                 optimum, row - 0.4, row + 0.4, "0.4", "--", linewidth=1, zorder=1
@@ -231,14 +235,18 @@ _PLOTS = (
         "Where the steps and the time went",
         "The mean over seeds. A seed that waits for another to compile books that wait to its phase.",
     ),
-    (planner, "Planner against clone", "One point for each seed. A planner too costly to score is left out."),
+    (
+        planner,
+        "Estimate, planner and policy",
+        "One point for each seed. A planner too costly to score is left out.",
+    ),
 )
 
 
 def draw(groups: Groups) -> list[Plot]:
     """Every plot that these runs have data for."""
     plots = []
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         for make, title, caption in _PLOTS:
             if (figure := make(groups)) is not None:
                 figure.suptitle(title)

@@ -1,32 +1,28 @@
-"""Numbered orbax checkpoints, each of one packed buffer."""
+"""Numbered checkpoints, each a folder that holds one packed buffer."""
 
 from __future__ import annotations
 
 import shutil
+import tempfile
 import threading
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rvfs_jax.run import codec
-from rvfs_jax.run.files import PARTIAL
+from rvfs_jax.run.files import PARTIAL, write_whole
 
 _KEPT = 2
+_BUFFER = "state.bin"
 _ORBAX = threading.Lock()  # It numbers its operations in a global, so seeds take turns.
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # It takes a second to import, which a run without a folder is spared.
-
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
+class DamagedError(ValueError):
+    """A checkpoint cannot be read."""
 
 
 def stored(folder: Path) -> list[Path]:
-    """The finished checkpoints, oldest first. Orbax gives one its plain number only once it is whole."""
+    """The finished checkpoints, oldest first. One gets its plain number only once it is whole."""
     return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda p: int(p.name))
 
 
@@ -34,7 +30,7 @@ def discard(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(PARTIAL)))
 
 
-def _sweep(folder: Path) -> None:
+def _remove_unfinished(folder: Path) -> None:
     for path in folder.glob("*"):
         if "orbax-checkpoint-tmp" in path.name or path.suffix == PARTIAL:
             shutil.rmtree(path, ignore_errors=True)
@@ -43,33 +39,39 @@ def _sweep(folder: Path) -> None:
 def write(folder: Path, buffer: np.ndarray) -> None:
     """Add a checkpoint. The older ones are not touched until it is whole."""
     folder.mkdir(exist_ok=True)
-    _sweep(folder)
+    _remove_unfinished(folder)
     before = stored(folder)
-    number = int(before[-1].name) + 1 if before else 1
+    path = folder / str(int(before[-1].name) + 1 if before else 1)
     try:
-        with _ORBAX, _checkpointer() as checkpointer:
-            checkpointer.save(folder.absolute() / str(number), {"buffer": buffer})
-    except ValueError as error:  # how TensorStore, beneath orbax, reports a failed write
-        raise OSError(_cause(error)) from error
+        path.with_suffix(PARTIAL).mkdir()
+        write_whole(path.with_suffix(PARTIAL) / _BUFFER, buffer.data)
+        path.with_suffix(PARTIAL).rename(path)
     finally:
-        _sweep(folder)
+        _remove_unfinished(folder)
     for old in stored(folder)[:-_KEPT]:
         discard(old)
 
 
 def read(checkpoint: Path) -> np.ndarray:
-    remedy = "Delete that one folder, and the run resumes from an earlier point."
+    path = checkpoint / _BUFFER
     try:
-        with _ORBAX, _checkpointer() as checkpointer:
-            buffer = np.asarray(checkpointer.restore(checkpoint.absolute())["buffer"])
+        buffer = np.frombuffer(path.read_bytes(), np.uint8) if path.exists() else _read_orbax(checkpoint)
     except Exception as error:  # Orbax raises several types, the bare `Exception` among them.
-        raise ValueError(f"The checkpoint {checkpoint} is damaged ({_cause(error)}). {remedy}") from error
-    if not codec.is_whole(buffer):
-        raise ValueError(f"The checkpoint {checkpoint} is damaged (its checksum is wrong). {remedy}")
+        raise DamagedError(f"The checkpoint {checkpoint} is damaged: it cannot be read.") from error
+    if len(buffer) < 12 or not codec.is_whole(buffer):
+        raise DamagedError(f"The checkpoint {checkpoint} is damaged: its checksum is wrong.")
     return buffer
 
 
-def _cause(error: Exception) -> str:
-    """The message without TensorStore's source locations and specification."""
-    text = str(error).partition("\n")[0].partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
-    return text if len(text) <= 200 else f"...{text[-200:]}"
+def _read_orbax(checkpoint: Path) -> np.ndarray:
+    """Format 1 wrote the buffer through orbax, which takes parts of a path for patterns: it gets a copy."""
+    import orbax.checkpoint as ocp
+
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    with (
+        _ORBAX,
+        tempfile.TemporaryDirectory() as plain,
+        ocp.Checkpointer(handler, multiprocessing_options=alone) as reader,
+    ):
+        return np.asarray(reader.restore(shutil.copytree(checkpoint, Path(plain, "1")))["buffer"])

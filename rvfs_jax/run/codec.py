@@ -124,6 +124,10 @@ def decode(skeleton: Any, arrays: Sequence[np.ndarray], types: Mapping[str, type
         if cls is None and types is STORABLE and name in (*_RETIRED_TUPLES, *_RETIRED_CLASSES):
             record: Any = collections.namedtuple if name in _RETIRED_TUPLES else dataclasses.make_dataclass
             cls = record(name, list(fields))
+        if dataclasses.is_dataclass(cls):  # A field added since takes its default.
+            fields = {
+                f.name: f.default for f in dataclasses.fields(cls) if f.default is not dataclasses.MISSING
+            } | fields
         if cls is None or set(_field_names(cls)) != set(fields):
             raise UnstorableError(f"its {name} is not the {name} of this version")
         if not dataclasses.is_dataclass(cls):

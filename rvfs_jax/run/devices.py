@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def choose(key: Array, devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
     """The devices that `train`'s argument stands for. Empty means JAX's default device alone."""
-    chosen = _asked_for(devices, host)
+    chosen = asked_for(devices, host)
     if len(chosen) > 1 and "philox" in (kind := str(jax.random.key_impl(key))):
         try:
             _shared_draws.lower(key, Simulator(Bundle(None), 1, 1, mesh_of(chosen))).compile()
@@ -39,7 +39,7 @@ def _shared_draws(key: Array, sim: Simulator) -> Array:
     return sim.map(jax.random.bits, jax.random.split(key, sim.num_devices))
 
 
-def _asked_for(devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
+def asked_for(devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
     if devices is None:
         return [] if host or jax.device_count() == 1 else jax.devices()
     if isinstance(devices, Sequence):
@@ -56,6 +56,11 @@ def _asked_for(devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
     if len({device.process_index for device in chosen}) < jax.process_count():
         raise ValueError("Every process of a distributed run needs a device in it. Leave devices out.")
     return chosen
+
+
+def default_memory() -> int:
+    """2 GiB, or an eighth of what JAX may take of an accelerator, since up to eight seeds run at once."""
+    return max(2 << 30, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) // 8)
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh | None:

@@ -13,7 +13,7 @@ PARTIAL = ".partial"
 """The suffix of a file that is still being written, or was when its process died."""
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes | memoryview) -> None:
     """Write beside `path`, then rename. A kill or a full disk leaves what was there before."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -34,24 +34,43 @@ class StoredRun(NamedTuple):
     result: dict[str, Any] | None  # None while the run is live, and after a kill
 
 
-def _read_json(path: Path, needed: Sequence[str]) -> dict[str, Any]:
+def read_json(path: Path, needed: Sequence[str], version: int = VERSION) -> dict[str, Any]:
     try:
         data = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Restore it from a copy.") from None
-    check_version(path, data.get("version") if isinstance(data, dict) else None, VERSION)
+    check_version(path, data.get("version") if isinstance(data, dict) else None, version)
     if missing := [name for name in needed if name not in data]:
         raise ValueError(f"{path} is damaged: it has no {missing[0]}. Restore it from a copy.")
     return data
 
 
 def _read_record(path: Path) -> dict[str, Any]:
-    return _read_json(path / RECORD, ("settings", "versions", "budgets", "command", "optimal_return"))
+    record = read_json(path / RECORD, ("settings", "versions", "budgets", "command", "optimal_return"))
+    budgets, command = record["budgets"], record["command"]
+
+    def holds(entry: Any, **kinds: Any) -> bool:
+        return isinstance(entry, dict) and all(
+            isinstance(entry.get(x, ...), kind) for x, kind in kinds.items()
+        )
+
+    sound = {
+        "settings": holds(record["settings"], algorithm=str, env=str, horizon=int, key_kind=str, memory=int),
+        "versions": holds(record["versions"], jax=str, **{"rvfs-jax": str}),
+        "budgets": isinstance(budgets, list)
+        and all(holds(budget, from_step=int, max_steps=int | None) for budget in budgets)
+        and [budget["from_step"] for budget in budgets[:1]] == [0],
+        "command": command is None or holds(command, env=str, env_args=dict, horizon=int | None),
+        "optimal_return": isinstance(record["optimal_return"], int | float | None),
+    }
+    for name in (name for name, is_sound in sound.items() if not is_sound):
+        raise ValueError(f"{path / RECORD} is damaged in its entry {name!r}. Restore it from a copy.")
+    return record
 
 
 def _read_result(path: Path) -> dict[str, Any] | None:
     needed = ("status", "return_mean", "simulator_steps", "steps_by_phase", "seconds_by_phase")
-    return _read_json(path / RESULT, needed) if (path / RESULT).exists() else None
+    return read_json(path / RESULT, needed) if (path / RESULT).exists() else None
 
 
 def seed_folder(parent: Path, seed: int) -> Path:
@@ -74,14 +93,14 @@ def read_runs(path: Path) -> list[StoredRun]:
         # What follows the last newline is a line that a kill cut short.
         lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
         try:
-            rounds = [json.loads(line) for line in lines if line.strip()]
-        except ValueError:
+            rounds = [{"simulator_steps": 0, **json.loads(line)} for line in lines if line.strip()]
+        except (ValueError, TypeError):
             raise ValueError(f"{metrics} is damaged. Resuming the run writes it again.") from None
         runs.append(StoredRun(folder, record, rounds, _read_result(folder)))
     return runs
 
 
-def _check_unused(path: Path, ours: Sequence[Path] = ()) -> None:
+def check_unused(path: Path, ours: Sequence[Path] = ()) -> None:
     if path.exists() and not path.is_dir():
         raise ValueError(f"{path} already exists and is not a folder. Choose a new folder.")
     if any(p.name != LOCK and p.suffix != PARTIAL and p not in ours for p in path.glob("*")):
@@ -97,7 +116,59 @@ def _check_unused(path: Path, ours: Sequence[Path] = ()) -> None:
 def check_parent(path: Path, resume: bool) -> None:
     """Raise unless `path` may take a sub-folder for each seed."""
     if not (resume and _seed_folders(path)):
-        _check_unused(path)
+        check_unused(path)
+
+
+def stored_memory(paths: Sequence[Path]) -> int:
+    """The `memory` of the first of these runs that has begun, or 0."""
+    return next((_read_record(path)["settings"]["memory"] for path in paths if (path / RECORD).exists()), 0)
+
+
+def refuse_changes(path: Path, changes: Sequence[str]) -> None:
+    if changes:
+        more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
+        raise ValueError(
+            f"{path} holds a run with other settings: {'; '.join(changes[:6])}{more}. Resume with "
+            f"the settings in its {RECORD}, or choose a new folder."
+        )
+
+
+def check_seeds(parent: Path, records: Mapping[Path, dict[str, Any]], host: bool) -> None:
+    """Raise unless every seed that has begun in `parent`, of this call or not, is of the same experiment."""
+    for path in (path for path in _seed_folders(parent) if (path / RECORD).exists()):
+        stored, record = (
+            _read_record(path),
+            json.loads(to_json(records.get(path, next(iter(records.values()))))),
+        )
+        if path not in records:
+            record["settings"]["key"] = stored["settings"].get("key")
+            if record["command"] and stored["command"]:
+                record["command"]["seed"] = stored["command"].get("seed")
+        refuse_changes(path, identity.differences(stored, record, host) + _lowered(stored, record, 0))
+
+
+def _lowered(stored: dict[str, Any], record: dict[str, Any], spent: int) -> list[str]:
+    old, new = stored["budgets"][-1]["max_steps"], record["budgets"][-1]["max_steps"]
+    if new is None or new == old or new > (spent if old is None else old):
+        return []
+    return [f"max_steps was {old} and is now {new}, though it may only be raised"]
+
+
+def lock(path: Path) -> IO[bytes]:
+    """Hold a folder until the file is closed or the process ends, killed or not."""
+    import fcntl  # POSIX only, and the rest of the package is not.
+
+    file = (path / LOCK).open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ValueError(
+            f"{path} is in use by a run that is still going. Wait for it, or choose a new folder."
+        ) from None
+    except OSError:
+        pass  # Some cluster file systems have no locks.
+    return file
 
 
 class RunFolder:
@@ -106,36 +177,25 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: IO[bytes] | None = None
+        self.damaged: list[str] = []  # what was said of checkpoints that were passed over
 
     def close(self) -> None:
         if self._lock is not None:
             self._lock.close()
 
-    def _acquire(self) -> None:
-        import fcntl  # POSIX only, and the rest of the package is not.
-
-        self._lock = (self.path / LOCK).open("ab")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It ends with the process, killed or not.
-        except BlockingIOError:
-            raise ValueError(
-                f"{self.path} is in use by a run that is still going. Wait for it, or choose a new folder."
-            ) from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
-
-    def open(self, record: dict[str, Any], resume: bool, host: bool) -> tuple[Any, Any, Any]:
+    def open(self, record: dict[str, Any], resume: bool, host: bool, usual: int) -> tuple[Any, Any, Any]:
         """Start the folder, or check it against `record`.
 
         Returns the record now in force, the newest checkpoint's buffer or None, and that checkpoint's mark.
+        `usual` is the budget of a run that is given none.
         """
         if not (self.path / RECORD).exists():
-            _check_unused(self.path)
+            check_unused(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._acquire()
+            self._lock = lock(self.path)
             if not (resume and (self.path / RECORD).exists()):
-                _check_unused(self.path)
+                check_unused(self.path)
                 self._write(RECORD, record)
                 return record, None, None
         except OSError as error:
@@ -144,14 +204,8 @@ class RunFolder:
         changes = identity.differences(stored, json.loads(to_json(record)), host)
         old, new = stored["budgets"][-1]["max_steps"], record["budgets"][-1]["max_steps"]
         buffer, mark = self._newest(stored)
-        if new != old and (new is None or new <= (mark["simulator_steps"] if old is None else old)):
-            changes.append(f"max_steps was {old} and is now {new}, though it may only be raised")
-        if changes:
-            more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
-            raise ValueError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes[:6])}{more}. Resume with "
-                f"the settings in its {RECORD}, or choose a new folder."
-            )
+        refuse_changes(self.path, changes + _lowered(stored, record, mark["simulator_steps"]))
+        new = old if new is None and (old or 0) >= usual else new
         if new != old and not mark["converged"]:
             stored["budgets"].append({"from_step": mark["whole_steps"], "max_steps": new})
             self._write(RECORD, stored)
@@ -159,24 +213,39 @@ class RunFolder:
         if stored["version"] < VERSION and not mark["ended"]:
             for budget in stored["budgets"] if stored["settings"]["algorithm"] in _REDESIGNED else ():
                 budget["from_step"] = 0
-            stored["version"] = VERSION
+            stored["version"], stored["settings"] = VERSION, record["settings"]
             self._write(RECORD, stored)
         for leftover in self.path.glob(f".*{PARTIAL}"):
             leftover.unlink()
-        if not mark["ended"]:
+        if not (mark["ended"] and self._has_result()):
             (self.path / RESULT).unlink(missing_ok=True)
         return stored, buffer, mark
 
+    def _has_result(self) -> bool:
+        try:
+            return _read_result(self.path) is not None
+        except ValueError:
+            return False
+
     def _newest(self, record: dict[str, Any]) -> tuple[np.ndarray | None, dict[str, Any]]:
         """The checkpoint to go on from, and its mark. An ending under a budget since raised is dropped."""
+        self.damaged = []
         for path in reversed(checkpoints.stored(self.path / CHECKPOINTS)):
-            buffer = checkpoints.read(path)
-            mark, state = codec.unpack(buffer)
+            try:
+                mark, state = codec.unpack(checkpoints.read(path))
+            except checkpoints.DamagedError as error:
+                self.damaged.append(str(error))
+                continue
             if not mark["ended"] or mark["budgets"] == len(record["budgets"]):
                 return state, mark
             if "version" not in mark and record["settings"]["algorithm"] in _REDESIGNED:
                 return state, {**mark, "ended": False}
             checkpoints.discard(path)
+        if self.damaged:
+            raise ValueError(
+                f"{self.damaged[0]} No older one is whole. Restore it from a copy, or delete "
+                f"{self.path / CHECKPOINTS} to train again from the start."
+            )
         return None, {
             "version": VERSION,
             "ended": False,

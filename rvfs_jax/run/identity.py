@@ -118,6 +118,8 @@ def settings(key: Array, env: Any, algorithm: Any, **others: Any) -> dict[str, A
         **others,
         "horizon": sim.horizon,
         "num_actions": sim.num_actions,
+        "stationary": bool(getattr(env, "stationary", False)),
+        **dict(_flatten("action_points", getattr(env, "action_points", None))),
         **dict(_flatten("algorithm", algorithm)),
         **dict(_flatten("env", env, 2)),
         _ARRAYS: _digest(jax.tree.leaves(sim)),
@@ -127,7 +129,11 @@ def settings(key: Array, env: Any, algorithm: Any, **others: Any) -> dict[str, A
 
 def differences(old: dict[str, Any], new: dict[str, Any], host: bool) -> list[str]:
     """How the settings of two run records differ, each in a phrase."""
-    changed = _changes(old["settings"], new["settings"])
+    # Format 1 has `stationary` only where it was an attribute of the object itself.
+    stationary = old["settings"].get("env.stationary", new["settings"]["stationary"])
+    changed = _changes({"stationary": stationary, **old["settings"]}, new["settings"])
+    if host and "stationary" not in old["settings"]:
+        changed.pop(_PROGRAM, None)  # It shows only the room for a snapshot, which format 1 sized otherwise.
     for name, values in _NEW_DEFAULTS.items():
         if (old["settings"].get(name), new["settings"].get(name)) == values:
             del changed[name]

@@ -9,12 +9,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from rvfs_jax.adaptation import compiling
 from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
 from rvfs_jax.adaptation.scoring import SHORTFALL, shortfall
 from rvfs_jax.callbacks import own_errors
@@ -29,6 +31,9 @@ from rvfs_jax.run.timing import CompileClock
 
 DEFAULT_MAX_STEPS = 50_000_000
 DEFAULT_MAX_HOST_STEPS = 10_000_000
+_MOST_STEPS = 10**12
+"""A larger budget is as good as none, and would overflow the stream's count of iterations."""
+
 _WORK_PER_CHECKPOINT = 20
 """A large state is saved less often, so that saving takes at most one part in this many of the time."""
 
@@ -44,7 +49,8 @@ class Job:
     devices: Sequence[Any]
     resume: bool
     checkpoint_seconds: float
-    episodes: int | None  # of the score after training; None for no score
+    scores: Literal["none", "policy", "both"]  # after training: of the policy, and of the planner too
+    episodes: int | None  # of the policy's; None for the usual number
     progress: Callable[[Progress], Any] | None
     callback: Callable[[int, dict[str, Any]], Any] | None
     stop: threading.Event
@@ -64,6 +70,7 @@ class RunState:
     seconds_by_phase: dict[str, float] = dataclasses.field(default_factory=dict)
     status: Status | None = None  # set once the run has ended, which an interrupted one has not
     message: str = ""
+    memory_bytes: int = 0
 
     def stored(self) -> RunState | dict[str, Any]:
         """What a checkpoint holds. A state that is a dict is stored with no name of a class around it."""
@@ -77,6 +84,12 @@ class RunState:
             return stored
         status = stored["status"] and Status(stored["status"])
         return RunState(**{**stored, "ledger": Ledger(**stored["ledger"]), "status": status})
+
+
+def _bytes(state: Any) -> int:
+    if isinstance(state, dict | list | tuple):
+        return sum(map(_bytes, state.values() if isinstance(state, dict) else state))
+    return state.size * state.dtype.itemsize if isinstance(state, jax.Array | np.ndarray) else 0
 
 
 class Run:
@@ -94,6 +107,7 @@ class Run:
     ) -> None:
         self.job, self.index, self.key, self.path, self.command = job, index, key, path, command
         self.host = bool(getattr(job.env, "host", False))
+        self.usual_steps = DEFAULT_MAX_HOST_STEPS if self.host else DEFAULT_MAX_STEPS
         self.folder = RunFolder(path) if path is not None and devices.is_leader() else None
         self.budgets: list[dict[str, Any]] = [{"from_step": 0, "max_steps": job.max_steps}]
         self.clock = CompileClock()
@@ -107,6 +121,8 @@ class Run:
             if self.folder is not None:
                 stack.callback(self.folder.close)
             stack.enter_context(self.clock)
+            if jax.process_count() == 1:  # Several must stop after the same step.
+                stack.callback(compiling.STOP.reset, compiling.STOP.set(self.job.stop))
             self._lap = time.perf_counter(), 0.0
             with own_errors():
                 self._start()
@@ -137,26 +153,24 @@ class Run:
     def _outcome(self) -> Outcome:
         """The algorithm's, with policies that give the simulator's own actions, on one device."""
         outcome = self.job.algorithm.outcome(self.now.state, self.now.ledger, self.sim)
-        policy, best = (
-            x.acting_in(self.sim) if hasattr(x, "acting_in") else x
-            for x in (outcome.policy, outcome.best_policy)
-        )
-        held = {"policy": policy, "best_policy": best, "planner": outcome.planner}
+        both: list[Any] = [outcome.policy, outcome.best_policy]
+        policy, best = (x.acting_in(self.sim) if hasattr(x, "acting_in") else x for x in both)
+        held: Any = {"policy": policy, "best_policy": best, "planner": outcome.planner}
         return outcome._replace(**(held if self.sim.mesh is None else devices.to_one_device(held)))
 
     def _charge(self, phase: str) -> None:
         """Book the time since the last call to `phase`, but for what went on compiling."""
         lap = time.perf_counter(), self.clock.seconds
-        elapsed, compiling = lap[0] - self._lap[0], lap[1] - self._lap[1]
+        elapsed, compiled = lap[0] - self._lap[0], lap[1] - self._lap[1]
         self._lap, by_phase = lap, self.now.seconds_by_phase
         self.now.seconds += elapsed
-        self.now.compile_seconds += compiling
-        by_phase[phase] = by_phase.get(phase, 0.0) + max(elapsed - compiling, 0.0)
+        self.now.compile_seconds += compiled
+        by_phase[phase] = by_phase.get(phase, 0.0) + max(elapsed - compiled, 0.0)
 
     def _budget(self, step: int) -> tuple[int, bool]:
         """The ledger's `max_steps` and `patient` at this step."""
         chosen = [budget["max_steps"] for budget in self.budgets if budget["from_step"] <= step][-1]
-        return chosen or (DEFAULT_MAX_HOST_STEPS if self.host else DEFAULT_MAX_STEPS), chosen is not None
+        return min(chosen or self.usual_steps, _MOST_STEPS), chosen is not None
 
     def _fresh(self) -> RunState:
         max_steps, patient = self._budget(0)
@@ -171,24 +185,30 @@ class Run:
             self._open()
         self._charge("setup")
 
-    def _open(self) -> None:
+    def record(self) -> dict[str, Any]:
+        """What `run.json` holds of a new run."""
         job = self.job
-        record = {
+        return {
             "command": self.command,
             "budgets": self.budgets,
             "settings": identity.settings(
-                self.key, job.env, job.algorithm, devices=self.sim.num_devices, memory=job.memory
+                self.key, job.env, job.algorithm, devices=max(len(job.devices), 1), memory=job.memory
             ),
             "versions": identity.versions(),
             "platform": jax.default_backend(),
             "optimal_return": final_score.optimal_return(job.env),
         }
 
+    def _open(self) -> None:
+        job, record = self.job, self.record()
+
         def open_folder() -> Any:
             assert self.folder is not None
-            return codec.pack(self.folder.open(record, job.resume, self.host))
+            return codec.pack(self.folder.open(record, job.resume, self.host, self.usual_steps))
 
         stored, buffer, mark = codec.unpack(devices.from_leader(open_folder))
+        for said in self.folder.damaged if self.folder else ():
+            self._warn(f"{said} The run goes on from the one before.")
         changed = [name for name in ("versions", "platform") if stored.get(name) != record[name]]
         if changed:
             self._warn(
@@ -240,6 +260,9 @@ class Run:
         ledger.max_steps, ledger.patient = self._budget(now.whole_steps)
         try:
             now.state, info = job.algorithm.step(now.state, ledger, self.sim)
+        except compiling.InterruptedStepError:
+            self._charge(last.phase)
+            return last
         except OutOfStepsError:
             remedy = "Raise max_steps (--max-steps)" + (" and resume." if self.path else ".")
             message = f"The budget of {ledger.max_steps:,} simulator steps ran out. {remedy}"
@@ -247,6 +270,7 @@ class Run:
         self._charge(info.phase)
         now.status, now.message = info.status, info.message
         now.whole_steps += info.status is None
+        now.memory_bytes = max(now.memory_bytes, _bytes(now.state))
         if info.round is not None:
             now.rounds.append({"simulator_steps": ledger.steps, **info.round})
             if self.folder is not None:
@@ -308,21 +332,20 @@ class Run:
                 "Resume it with resume=True (--resume)" if self.path else "A run_dir (--out) allows a resume"
             )
             status, message = Status.INTERRUPTED, f"The run was interrupted. {remedy}."
-        # A run that was already finished and stored is only read.
-        if folder is not None and (folder.path / RESULT).exists():
-            folder = None
+        # A run that was already finished and stored is only read, but for a policy that has been lost.
+        finished = folder is not None and (folder.path / RESULT).exists()
         if folder is not None:
             with self._writing("metrics"):
                 folder.write_metrics(now.rounds)
             with self._writing("policy"):
-                storage.save(folder.path / POLICY, policy)
-                if best is not None:
-                    storage.save(folder.path / BEST_POLICY, best)
+                for name, held in ((POLICY, policy), (BEST_POLICY, best)):
+                    if held is not None and not (finished and storage.is_whole(folder.path / name)):
+                        storage.save(folder.path / name, held)
         score = planner_score = None
-        if job.episodes is not None:
-            score = final_score.score_policy(self.key, job.env, policy, job.episodes)
-            if self.path is not None and planner is not None and status != Status.INTERRUPTED:
-                planner_score = final_score.score_planner(self.key, job.env, planner)
+        if job.scores != "none":
+            score = final_score.score_policy(self.key, job.env, policy, job.episodes, job.stop)
+            if job.scores == "both" and planner is not None and not devices.any_process(job.stop.is_set()):
+                planner_score = final_score.score_planner(self.key, job.env, planner, job.stop)
         gap = shortfall(score, planner_score) if score and planner_score and best is None else None
         # The algorithm may have made the same comparison, on fewer episodes.
         late = [w for w in outcome.warnings if not (gap and w.startswith(SHORTFALL))] + ([gap] if gap else [])
@@ -345,8 +368,9 @@ class Run:
             score=score,
             planner_score=planner_score,
             schedule=outcome.schedule,
+            memory_bytes=now.memory_bytes,
         )
-        if folder is not None and "policy" not in self.unwritten:
+        if folder is not None and not finished and "policy" not in self.unwritten:
             with self._writing("result"):
                 folder.write_result(result.summary())
         for warning in late:

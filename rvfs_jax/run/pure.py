@@ -17,11 +17,12 @@ from rvfs_jax.learners import stream, sweep
 from rvfs_jax.learners.sweep.config import memory_needed, steps_of_a_round
 from rvfs_jax.policies.base import observation_spec
 from rvfs_jax.protocol import Environment, Simulator
-from rvfs_jax.run.training import DEFAULT_MEMORY, whole
+from rvfs_jax.run.devices import default_memory
+from rvfs_jax.run.training import checked_memory, whole
 
 
 def learner(
-    env: Environment, algorithm: RVFS, *, max_steps: int, memory: int = DEFAULT_MEMORY
+    env: Environment, algorithm: RVFS, *, max_steps: int, memory: int | None = None
 ) -> stream.Learner | sweep.Learner:
     """A run as pure functions, for use inside your own `jit`, `vmap` and `scan`.
 
@@ -34,7 +35,7 @@ def learner(
         algorithm: `RVFS(schedule="stream")`, or `RVFS(schedule="sweep", values=...)`. There is no pilot,
             and no size grows.
         max_steps: the most simulator steps. The stream's learning rate falls to 0 over them.
-        memory: the bytes that one seed's arrays should stay within.
+        memory: the bytes that one seed's arrays should stay within; by default as for `train`.
     """
     schedule = getattr(algorithm, "schedule", None) if isinstance(algorithm, RVFS) else None
     if not (schedule == "stream" or (schedule == "sweep" and algorithm.values is not None)):
@@ -44,11 +45,17 @@ def learner(
         )
     if getattr(env, "host", False):
         raise ValueError("This simulator runs on the host, so no pure function can step it. Use train.")
-    key, max_steps, memory = jax.random.key(0), whole("max_steps", max_steps), whole("memory", memory)
+    key, max_steps, memory = (
+        jax.random.key(0),
+        whole("max_steps", max_steps),
+        checked_memory(memory) or default_memory(),
+    )
     check_shapes(key, env)
     sim = Simulator.of(env)
     if schedule == "sweep":
         return _sweep(key, sim, algorithm, max_steps, memory)
+    if algorithm.max_rounds:
+        raise ValueError("The stream's learner scores no rounds, so leave max_rounds out and set max_steps.")
     config = stream.configure(key, sim, max_steps, memory, algorithm.core_size)
     if not config.iterations:
         raise ValueError(
@@ -72,4 +79,8 @@ def _sweep(key: Array, sim: Simulator, algorithm: RVFS, max_steps: int, memory: 
             f"One round takes {least:,} to {most:,} simulator steps. Raise max_steps from {max_steps:,}, "
             "or lower core_size or num_samples."
         )
-    return dataclasses.replace(made, iterations=max(max_steps // most, 1), allowance=min(most, max_steps))
+    return dataclasses.replace(
+        made,
+        iterations=int(np.clip(max_steps // most, 1, algorithm.max_rounds or max_steps)),
+        allowance=min(most, max_steps),
+    )

@@ -34,6 +34,7 @@ class Result:
     planner_score: Score | None = None  # likewise; neither counts in `simulator_steps`
     run_dir: Path | None = None  # the folder, if all of the result reached it
     schedule: str | None = None  # the one that gave the policy, if the algorithm is RVFS
+    memory_bytes: int = 0  # the most that the run's own arrays held between two steps
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""
@@ -46,7 +47,15 @@ class Result:
                 ("episodes", "episodes"),
             )
         }
-        plain = ("simulator_steps", "seconds", "compile_seconds", "devices", "values", "schedule")
+        plain = (
+            "simulator_steps",
+            "seconds",
+            "compile_seconds",
+            "devices",
+            "values",
+            "schedule",
+            "memory_bytes",
+        )
         return {
             "status": str(self.status),
             "message": self.message,

@@ -113,6 +113,14 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     return policy if held["weights"] is None else Mixture(policy, held["weights"])
 
 
+def is_whole(path: Path) -> bool:
+    try:
+        _read(path)
+    except ValueError:
+        return False
+    return True
+
+
 def check_trained(policy: Any, verb: str) -> None:
     if isinstance(policy, Planner):
         raise ValueError(f"A planner runs the simulator, which no file holds. You can {verb} result.policy.")
@@ -144,10 +152,9 @@ def _read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
         raise ValueError(f"There is no policy file {path}. Give a file that save wrote, or a finished run.")
     remedy = "Restore it from a copy, or save the policy again."
     try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            header = dict(json.loads(metadata[_ENTRY]))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        tensors = safetensors.numpy.load(data := path.read_bytes())  # It opens only paths that are UTF-8.
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        header = dict(json.loads(metadata[_ENTRY]))
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not an rvfs-jax policy file. {remedy}") from error
     check_version(path, header.get("version"), VERSION)

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from rvfs_jax.adaptation.compiling import helper_name
+
 
 class CompileClock:
     """While entered, adds up the time that this thread spends tracing, lowering and compiling."""
@@ -16,7 +18,7 @@ class CompileClock:
         self._spans: list[tuple[float, float]] = []
 
     def __enter__(self) -> CompileClock:
-        self._thread = threading.get_ident()
+        self._thread, self._helper = threading.get_ident(), helper_name()
         jax.monitoring.register_event_time_span_listener(self._record)
         return self
 
@@ -24,7 +26,10 @@ class CompileClock:
         jax.monitoring.unregister_event_time_span_listener(self._record)
 
     def _record(self, event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
-        if not event.startswith("/jax/core/compile/") or threading.get_ident() != self._thread:
+        ours = threading.get_ident() == self._thread or threading.current_thread().name.startswith(
+            self._helper
+        )
+        if not (ours and event.startswith("/jax/core/compile/")):
             return
         # Traces nest, and an outer one reports after those inside it: it takes their place.
         while self._spans and self._spans[-1][0] >= start_time:

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -17,18 +17,16 @@ from jax import Array
 
 from rvfs_jax.adaptation.base import Algorithm
 from rvfs_jax.algorithms.rvfs import RVFS
-from rvfs_jax.checks import check_count, check_key, check_shapes
+from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing
 from rvfs_jax.protocol import Environment
-from rvfs_jax.run import folder
-from rvfs_jax.run.devices import choose, from_leader
+from rvfs_jax.run import caches, folder
+from rvfs_jax.run.devices import asked_for, choose, default_memory, from_leader
 from rvfs_jax.run.interrupts import stop_requests
 from rvfs_jax.run.loop import Job, Run
 from rvfs_jax.run.progress import Progress, reporter
 from rvfs_jax.run.result import Result
 
-DEFAULT_MEMORY = 2 << 30
 CHECKPOINT_SECONDS = 30.0
-EPISODES = 1000
 _MOST_THREADS = 8
 
 
@@ -43,7 +41,7 @@ def train(
     progress: bool | Callable[[Progress], Any] = False,
     callback: Callable[[dict[str, Any]], Any] | None = None,
     devices: int | Sequence[Any] | None = None,
-    memory: int = DEFAULT_MEMORY,
+    memory: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
 ) -> Result:
     """Learn a policy for `env`.
@@ -62,7 +60,7 @@ def train(
             logging is set up. A function is given a `Progress` after every step of the algorithm.
         callback: is given the metrics, as a dict, each time a policy has been scored.
         devices: how many devices share the draws, or which; by default all that JAX sees.
-        memory: the bytes that the run's arrays should stay within.
+        memory: the bytes that the run's arrays should stay within: 2 GiB, or more on an accelerator.
         checkpoint_seconds: the least time between checkpoints. 0 saves after every step.
 
     Raises:
@@ -70,6 +68,7 @@ def train(
         SimulatorError: for a non-finite reward or observation, when it is first seen. It is a `ValueError`,
             and its `policy` is the best one so far.
     """
+    refuse_tracing("train", key, env, max_steps)
     (result,) = run_all(
         [key],
         env,
@@ -97,7 +96,7 @@ def train_seeds(
     progress: bool | Callable[[Progress], Any] = False,
     callback: Callable[[dict[str, Any]], Any] | None = None,
     devices: int | Sequence[Any] | None = None,
-    memory: int = DEFAULT_MEMORY,
+    memory: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
 ) -> list[Result]:
     """`train` for each of `keys`, side by side in threads that share one compilation.
@@ -106,6 +105,7 @@ def train_seeds(
     Run `i` is stored in `run_dir/seed-i`, and its metrics reach `callback` with `"run": i`. `callback`
     and `progress` are called from the threads, one call at a time.
     """
+    refuse_tracing("train_seeds", keys, env, max_steps)
     if not (isinstance(keys, Sequence) or np.ndim(keys) > 0) or len(keys) == 0 or _is_one_key(keys):
         raise ValueError("keys must be one or more keys, such as jax.random.split(jax.random.key(0), 8).")
     return run_all(
@@ -113,6 +113,7 @@ def train_seeds(
         env,
         algorithm,
         paths=seed_paths(run_dir, range(len(keys)), resume),
+        parent=None if run_dir is None else Path(run_dir),
         max_steps=max_steps,
         resume=resume,
         progress=progress,
@@ -142,11 +143,7 @@ def seed_paths(
     if parent is None:
         return [None] * len(seeds)
 
-    def check() -> np.ndarray:
-        folder.check_parent(Path(parent), resume)
-        return np.zeros(1, np.uint8)
-
-    from_leader(check)
+    _on_leader(lambda: folder.check_parent(Path(parent), resume))
     return [folder.seed_folder(Path(parent), seed) for seed in seeds]
 
 
@@ -161,47 +158,90 @@ def run_all(
     progress: bool | Callable[[Progress], Any],
     callback: Callable[[int, dict[str, Any]], Any] | None,
     devices: int | Sequence[Any] | None,
-    memory: int,
+    memory: int | None,
     checkpoint_seconds: float,
+    parent: Path | None = None,
+    scores: Literal["policy", "both"] | None = None,
+    stop: threading.Event | None = None,
     episodes: int | None = None,
     commands: Sequence[dict[str, Any]] | None = None,
 ) -> list[Result]:
     """What `train`, `train_seeds` and the command line share.
 
-    `episodes` asks for a score even without a folder. `commands` are stored with the runs, so that the
+    `parent` holds `paths` as seeds. `scores` follow training: by default both with a folder, else none.
+    `stop` is a caller's own flag, in place of signals. `commands` are stored with the runs, so that the
     command line can build their environment again.
     """
     for key in keys:
         check_key(key)
     check_shapes(keys[0], env)
+    given = {"episodes": episodes, "devices": devices, "memory": memory}
+    check_settings(env, max_steps, progress, checkpoint_seconds=checkpoint_seconds, **given)
     max_steps = None if max_steps is None else whole("max_steps", max_steps)
-    if not isinstance(checkpoint_seconds, numbers.Real) or not checkpoint_seconds >= 0:
-        raise ValueError(f"checkpoint_seconds must be a number of at least 0, not {checkpoint_seconds!r}.")
-    if not (isinstance(progress, bool) or callable(progress)):
-        raise ValueError(f"progress must be True, False or a function, not {progress!r}.")
     stored, host = paths[0] is not None, bool(getattr(env, "host", False))
     if resume and not stored:
         raise ValueError("resume needs the run's folder. Give run_dir (--out) too.")
     chosen, turn = choose(keys[0], devices, host), threading.Lock()
-    with reporter(progress) as report, stop_requests(sigterm=stored) as stop:
+    # The default follows the device, so a run that has begun keeps its own.
+    begun = _on_leader(lambda: folder.stored_memory([x for x in paths if x])) if resume else 0
+    caches.make_room_for(env)
+    signals = stop_requests(sigterm=stored) if stop is None else contextlib.nullcontext(stop)
+    with reporter(progress) as report, signals as stop:
         job = Job(
             env=env,
-            algorithm=_checked(algorithm),
+            algorithm=checked(algorithm),
             max_steps=max_steps,
-            memory=whole("memory", memory),
+            memory=checked_memory(memory) or begun or default_memory(),
             devices=chosen,
             resume=resume,
             checkpoint_seconds=checkpoint_seconds,
-            episodes=episodes or (EPISODES if stored else None),
+            scores=scores or ("both" if stored else "none"),
+            episodes=episodes,
             progress=_in_turn(report, turn),
             callback=_in_turn(callback, turn),
             stop=stop,
         )
         runs = [Run(job, i, key, paths[i], commands[i] if commands else None) for i, key in enumerate(keys)]
+        if resume and parent is not None:
+            records = {run.path: run.record() for run in runs if run.path is not None}
+            _on_leader(lambda: folder.check_seeds(parent, records, host))
         # Collectives must come in one order on every device, and a host simulator has one state to restore.
         alone = host or len(chosen) > 1 or jax.process_count() > 1
         threads = 1 if alone else min(len(runs), os.cpu_count() or 1, _MOST_THREADS)
         return [run() for run in runs] if threads == 1 else _side_by_side(runs, threads, stop)
+
+
+def _on_leader(work: Callable[[], int | None]) -> int:
+    """Only the leading process reads folders. The others get its number, or its refusal."""
+    return int(from_leader(lambda: np.array([work() or 0], np.int64).view(np.uint8)).view(np.int64)[0])
+
+
+def check_settings(
+    env: Any,
+    max_steps: Any,
+    progress: Any,
+    *,
+    episodes: Any,
+    devices: Any,
+    memory: Any,
+    checkpoint_seconds: Any,
+) -> None:
+    if max_steps is not None:
+        whole("max_steps", max_steps)
+    if episodes is not None:
+        check_count("episodes", episodes, 10**9, least=2, usual=1000)
+    if not isinstance(checkpoint_seconds, numbers.Real) or not float(checkpoint_seconds) >= 0:
+        raise ValueError(f"checkpoint_seconds must be a number of at least 0, not {checkpoint_seconds!r}.")
+    if not (isinstance(progress, bool) or callable(progress)):
+        raise ValueError(f"progress must be True, False or a function, not {progress!r}.")
+    checked_memory(memory)
+    asked_for(devices, bool(getattr(env, "host", False)))
+
+
+def checked_memory(memory: Any) -> int | None:
+    if memory is not None:
+        check_count("memory", memory := whole("memory", memory), 1 << 62, usual=2 << 30)
+    return memory
 
 
 def whole(name: str, value: Any) -> int:
@@ -211,7 +251,7 @@ def whole(name: str, value: Any) -> int:
     return int(value)
 
 
-def _checked(algorithm: Any) -> Algorithm:
+def checked(algorithm: Any) -> Algorithm:
     if algorithm is None:
         return RVFS()
     if isinstance(algorithm, type) or not isinstance(algorithm, Algorithm):

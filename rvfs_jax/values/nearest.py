@@ -42,7 +42,7 @@ class Nearest:
     pointwise: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        check_count("neighbours", self.neighbours)
+        check_count("neighbours", self.neighbours, 4096, usual=4)
 
     def default_policies(self) -> nearest_policy.Nearest:
         return nearest_policy.Nearest(self.neighbours)

@@ -3,8 +3,11 @@
 Run it when a version number goes up. Those that are there stay, since they stand for files that users hold.
 """
 
+import dataclasses
 import json
+import shutil
 import signal
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from rvfs_jax.adaptation import stream
 from rvfs_jax.policies.base import Examples
 from rvfs_jax.pytrees import Bundle, stack, take
 from rvfs_jax.run import folder, storage
+from rvfs_jax.studies import folder as studies
 
 HERE = Path(__file__).parent
 OBSERVATIONS = np.array([[x, y] for x in (-2, -1, 1, 2) for y in (-1, 1)], np.float32)
@@ -42,6 +46,24 @@ def write_policies(path):
         if name == "linear":
             members = jax.tree.map(lambda x: np.stack([x, x[::-1]]), policy)
             rvfs.save(path / "mixture.safetensors", rvfs.Mixture(members, np.float32([0.75, 0.25])))
+
+
+def write_points(path):
+    policy = rvfs.load(HERE / "policy-v1" / "linear.safetensors")
+    rvfs.save(path / "points.safetensors", dataclasses.replace(policy, points=np.float32([[-2], [2]])))
+
+
+def study_sample(run_dir, seeds):
+    env, over = rvfs_envs.make("deep-sea", horizon=3), {"max_steps": [2000, 4000]}
+    return rvfs.scale(jax.random.key(0), env, over=over, seeds=seeds, run_dir=run_dir, resume=True, devices=1)
+
+
+def write_study(path):
+    """Its own file alone. The runs' folders have a format of their own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        study_sample(scratch, 1)
+        path.mkdir()
+        shutil.copy(Path(scratch, studies.RECORD), path)
 
 
 def mixed_observations():
@@ -92,8 +114,6 @@ def write_run(path, train=train_sample, stop=lambda progress: progress.phase == 
     with warnings.catch_warnings(action="ignore"):
         assert train(path, interrupt).status == "interrupted"
     (path / folder.LOCK).unlink()
-    for receipt in path.rglob("commit_success.txt"):  # Orbax notes the absolute path there.
-        receipt.write_text(receipt.read_text().replace(f"{HERE.absolute()}/", ""))
 
 
 def write_stream_run(path):
@@ -102,8 +122,10 @@ def write_stream_run(path):
 
 if __name__ == "__main__":
     for name, write in (
-        (f"policy-v{storage.VERSION}", write_policies),
-        (f"action-values-v{storage.VERSION}", write_action_values),
+        ("policy-v1", write_policies),
+        ("action-values-v1", write_action_values),
+        ("policy-v2", write_points),
+        (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),
         (f"stream-run-v{stream.SCHEMA}", write_stream_run),
     ):

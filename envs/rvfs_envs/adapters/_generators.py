@@ -18,7 +18,7 @@ def reseed(generator: Any, seed: int, stream: int = 0) -> None:
         return
     bits = generator._bit_generator
     if type(bits) is np.random.PCG64:  # Overwriting the state is several times cheaper than seeding anew.
-        words = {"state": seed, "inc": _INCREMENT + (stream << 100)}
+        words: Any = {"state": seed, "inc": _INCREMENT + (stream << 100)}
         bits.state = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)([seed, stream]).state

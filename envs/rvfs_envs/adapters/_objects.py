@@ -24,8 +24,11 @@ def named(name: str) -> Any:
 
 class _Writer(pickle.Pickler):
     name_of: Callable[[Any], str | None]
+    ordinary: set[type]
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in self.ordinary:
+            return NotImplemented
         name = None if value is named else self.name_of(value)
         return NotImplemented if name is None else (named, (name,))
 
@@ -45,6 +48,7 @@ class Objects:
     def __init__(self, fixed: Mapping[str, Any]) -> None:
         self._table = {"absent": ABSENT, **fixed}
         self._names = {id(value): name for name, value in self._table.items()}
+        self._ordinary, self._fixed = set[type](), set(map(type, self._table.values()))
         self._homes = {type(value).__module__.partition(".")[0] for value in fixed.values()} - {"numpy"}
 
     def _name_of(self, value: Any) -> str | None:
@@ -53,6 +57,7 @@ class Objects:
         if isinstance(value, (*GENERATORS, types.MethodType, types.ModuleType)):
             raise TypeError(f"a {type(value).__name__} inside another value")
         if not isinstance(value, _CODE):
+            self._ordinary |= {type(value)} - self._fixed
             return None
         name = f"{value.__module__}:{value.__qualname__}"
         if name in self._table or value is getattr:
@@ -76,7 +81,7 @@ class Objects:
     def pack(self, value: Any) -> bytes:
         """Raises a TypeError for what cannot be saved."""
         writer = _Writer(file := io.BytesIO(), 4)
-        writer.name_of = self._name_of
+        writer.name_of, writer.ordinary = self._name_of, self._ordinary
         try:
             writer.dump(value)
         except (pickle.PicklingError, RecursionError) as error:

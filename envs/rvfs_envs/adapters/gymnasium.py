@@ -58,10 +58,10 @@ class GymnasiumAdapter:
         bins: int | None = None,
     ) -> None:
         gymnasium = check.require("gymnasium", "gymnasium")
-        if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
+        if "cpu" not in (platforms := jax.config.values["jax_platforms"] or "cpu").split(","):
             raise ValueError(
                 "A simulator on the host needs JAX's CPU backend. Add cpu to JAX_PLATFORMS, "
-                f"as in JAX_PLATFORMS={jax.config.jax_platforms},cpu."
+                f"as in JAX_PLATFORMS={platforms},cpu."
             )
         host = check.require("rvfs_envs.adapters._host", "gymnasium")
         if not isinstance(env, gymnasium.Env):

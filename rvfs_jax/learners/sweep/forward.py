@@ -71,6 +71,7 @@ def test(key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array) -
     )
     sources = rows.states
     if state.alike is not None:
+        assert state.pool.seen.names is not None
         held = same(sweep.names(sources), state.pool.seen.names) & (jnp.arange(shapes.pool) < state.pool.size)
         sources = state.alike.sources(sources, jnp.where(held.any(1), held.argmax(1), NO_ROOM))
         state = state._replace(alike=state.alike.cleared())

@@ -1,0 +1,60 @@
+"""The public names of the package."""
+
+from rvfs_jax import kernels, policies, theory, values
+from rvfs_jax.adaptation.base import Status
+from rvfs_jax.adaptation.scoring import Score
+from rvfs_jax.algorithms.exo import RVFSExo
+from rvfs_jax.algorithms.rvfs import RVFS
+from rvfs_jax.algorithms.simgolf import SimGolf
+from rvfs_jax.checks import check_env
+from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
+from rvfs_jax.learners.cloning import clone
+from rvfs_jax.members import Stacked
+from rvfs_jax.policies import Mixture, Planner, Policy
+from rvfs_jax.protocol import Environment, Simulator, SimulatorError
+from rvfs_jax.run.evaluation import evaluate
+from rvfs_jax.run.exporting import export
+from rvfs_jax.run.progress import Progress
+from rvfs_jax.run.pure import learner
+from rvfs_jax.run.result import Result
+from rvfs_jax.run.storage import load, save
+from rvfs_jax.run.training import train, train_seeds
+from rvfs_jax.studies.result import Study
+from rvfs_jax.studies.scaling import scale
+
+__all__ = [
+    "RVFS",
+    "CoreSet",
+    "Environment",
+    "Mixture",
+    "Planner",
+    "Policy",
+    "Progress",
+    "RVFSExo",
+    "Result",
+    "Score",
+    "SimGolf",
+    "Simulator",
+    "SimulatorError",
+    "Stacked",
+    "Status",
+    "Study",
+    "backup",
+    "check_env",
+    "clone",
+    "confidence_width",
+    "draw",
+    "evaluate",
+    "export",
+    "kernels",
+    "learner",
+    "load",
+    "policies",
+    "rollout",
+    "save",
+    "scale",
+    "theory",
+    "train",
+    "train_seeds",
+    "values",
+]

@@ -1,0 +1,109 @@
+"""`rvfs scale`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from rvfs_jax.cli import INTERRUPTED, algorithms, config, options, output, train
+from rvfs_jax.cli.options import Count
+from rvfs_jax.run.files import to_json
+from rvfs_jax.run.training import whole
+from rvfs_jax.studies import folder, scaling
+
+SEEDS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(train.Options):
+    """Train at each value of one setting, over seeds, and fit how the results scale."""
+
+    over: Annotated[str | None, tyro.conf.arg(metavar="NAME=A,B,C")] = None
+    """What to vary: max_steps, a setting of the algorithm such as num_samples, horizon, or env.NAME."""
+    seeds: Count | None = None
+    """The runs at each value; by default 3."""
+    out: Path | None = None
+    """A new folder for study.json, rows.csv, scaling.png and each run."""
+    resume: bool = False
+    """Continue the study in --out. It may be given more seeds and values."""
+
+
+def _over(chosen: Options) -> tuple[str, list[Any]]:
+    name, equals, texts = (chosen.over or "").partition("=")
+    if not (name and equals and all(texts.split(","))):
+        raise ValueError("Say what to vary with --over NAME=A,B,C, as in --over max_steps=2e4,2e5,2e6.")
+    values = [options.literal(text.strip()) for text in texts.split(",")]
+    # 2e4 is a count, and 2.0 is not.
+    counts = [
+        type(x) is float and x.is_integer() and "e" in t.lower()
+        for x, t in zip(values, texts.split(","), strict=True)
+    ]
+    name = name.replace("-", "_")
+    return name, scaling.checked_values(
+        name, [int(x) if c else x for x, c in zip(values, counts, strict=True)]
+    )
+
+
+def _varied(chosen: Any, name: str, value: Any) -> Any:
+    """The options of one point."""
+    if name.startswith("env."):
+        if name[4:] in options.assignments("--env-arg", chosen.env_arg):
+            raise ValueError(f"{name} is both set and varied. Give it once.")
+        return dataclasses.replace(chosen, env_arg=[*chosen.env_arg, [f"{name[4:]}={value!r}"]])
+    known = ["max_steps", "horizon", *algorithms.settings_of(chosen.algorithm)]
+    if name not in known:
+        raise scaling.unknown_name(name, known)
+    if getattr(chosen, name) is not None:
+        raise ValueError(f"{name} is both set and varied. Give it once.")
+    hint = typing.get_type_hints(type(chosen))[name]
+    return dataclasses.replace(chosen, **{name: config.typed(f"A value of {name}", value, hint)})
+
+
+def main(argv: Sequence[str]) -> int:
+    chosen = train.parse(Options, "scale", argv)
+    if chosen.distributed or chosen.coordinator:
+        raise ValueError(
+            "A study runs in one process. Start one for each set of values, each with its --out."
+        )
+    name, values = _over(chosen)
+    varied = [_varied(chosen, name, value) for value in values]
+    seeds = range(chosen.seed, chosen.seed + (chosen.seeds or SEEDS))
+    with output.only_results_on_stdout(), contextlib.ExitStack() as stack:
+        points: list[scaling.Point] = []
+        for value, one in zip(values, varied, strict=True):
+            command = train.command_of(one)
+            # Points that share an environment share its compilations.
+            env = points[0].env if points and command == points[0].command else train.env_of(one)
+            steps = None if one.max_steps is None else whole("max_steps", one.max_steps)
+            points.append(scaling.Point(value, env, train.algorithm_of(one, env), steps, command))
+        kinds = {chosen.key_kind or options.fastest_key_kind(point.env, chosen.devices) for point in points}
+        kind = kinds.pop() if len(kinds) == 1 else None
+        labels = [f"{name}={value}, seed {seed}" for value in values for seed in seeds]
+        labels = [f"[{index}/{len(labels)}] {label}" for index, label in enumerate(labels, 1)]
+        study = scaling.run_study(
+            name,
+            points,
+            {seed: options.make_key(seed, kind) for seed in seeds},
+            path=chosen.out,
+            resume=chosen.resume,
+            progress=not chosen.quiet and stack.enter_context(output.display(labels)),
+            callback=None,
+            episodes=chosen.episodes,
+            devices=chosen.devices,
+            memory=train.memory_of(chosen),
+            checkpoint_seconds=chosen.checkpoint_seconds,
+        )
+    print(to_json(study.summary()) if chosen.json else study)
+    if chosen.out is not None:
+        files = [chosen.out / file for file in (folder.RECORD, folder.TABLE, folder.PLOT)]
+        print("Wrote", ", ".join(str(file) for file in files if file.exists()), file=sys.stderr)
+    elif not chosen.quiet:
+        print("With --out DIR, a study also gives a plot and CSV, and can be resumed.", file=sys.stderr)
+    return 0 if study.complete else INTERRUPTED

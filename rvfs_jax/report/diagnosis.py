@@ -1,0 +1,121 @@
+"""Why a stored run came out as it did, and the one setting most worth changing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rvfs_jax.adaptation import hidden
+from rvfs_jax.adaptation.scoring import SHORTFALL, returned_round
+from rvfs_jax.run.folder import StoredRun
+
+TESTS = {
+    "full": "a pair that failed its width test found no room in the core set",
+    "wide": "width tests still fail along the policy's episodes",
+    "blind": "the value class tells no states apart",
+    "residual": "the value class cannot fit its own core set",
+    "shortfall": "other actions may be better than the policy's",
+    "estimate": "the value estimate and the measured return disagree",
+    "beaten": "an earlier round's policy did better",
+}
+
+_ROOMY_CORE, _ENOUGH_DRAWS, _ENOUGH_EPISODES = 4096, 256, 2048
+"""Advice goes at least this far. A core set takes only the room that it needs."""
+
+
+_HANDFUL = 8
+
+
+class Advice(NamedTuple):
+    cause: str
+    setting: str | None  # None if nothing needs changing
+    value: int | None  # what to set it to, if a number says it
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
+def _raise(cause: str, setting: str, value: int) -> Advice:
+    return Advice(
+        cause, setting, value, f"Raise {setting} to {value:,} (--{setting.replace('_', '-')} {value})."
+    )
+
+
+def layers_text(layers: Sequence[int]) -> str:
+    """Such as `0 to 3, 7`."""
+    runs = [[x for _, x in run] for _, run in itertools.groupby(enumerate(layers), lambda x: x[1] - x[0])]
+    parts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(parts[:12] + ["..."] * (len(parts) > 12))
+
+
+def test_text(run: StoredRun) -> str:
+    last = returned_round(run.rounds)
+    if failed := last.get("failed"):
+        layers = last.get("failed_layers")
+        return f"{failed}: {TESTS.get(failed, '')}" + (f", at layers {layers_text(layers)}" if layers else "")
+    if last.get("schedule") == "stream":
+        return "the stream has no tests"
+    return "none" if "failed" in last else "not recorded"
+
+
+def core_text(run: StoredRun) -> str:
+    last = returned_round(run.rounds)
+    if not (pairs := last.get("core_pairs")):
+        return ""
+    stream, room = last.get("schedule") == "stream", last.get("core_capacity")
+    held = sum(pairs) if stream else max(pairs)
+    share = f" of at most {room:,} ({held / room:.0%})" if room else ""
+    return f"{held:,}{share}, " + (
+        "for all layers" if stream else f"at layer {pairs.index(held)}, the fullest"
+    )
+
+
+def advise(run: StoredRun) -> Advice:
+    """The first cause that applies. Each spoils what is measured of the later ones."""
+    result, last, settings = run.result, returned_round(run.rounds), run.record["settings"]
+    if result is None or result["status"] == "interrupted":
+        return Advice("The run has not finished.", "resume", None, "Continue it with --resume.")
+
+    def given(name: str) -> Any:
+        return settings.get(f"algorithm.{name}")
+
+    status, failed, warned = result["status"], last.get("failed"), result.get("warnings", ())
+    budget = max(run.record["budgets"][-1]["max_steps"] or 0, result["simulator_steps"])
+    if not run.rounds:
+        return _raise("The steps ran out before the first policy.", "max_steps", 10 * max(budget, 10_000))
+    if hidden.WARNING in warned:
+        return Advice("The observation hides state.", "observe", None, "Add what is missing to observe.")
+    room = last.get("core_capacity") or given("core_size")
+    outgrown = last.get("core_size", room) is not None and last.get("core_size", room) >= (room or 0)
+    if status == "core_full" or (failed == "full" and outgrown):
+        return _raise("The core set is full.", "core_size", max(4 * (room or 0), _ROOMY_CORE))
+    if any(text.startswith(SHORTFALL) for text in warned) and result.get("schedule") != "stream":
+        cause = (
+            "The clone is well below its planner: the values are good, and the policy does not follow them."
+        )
+        if given("clone_episodes"):
+            return _raise(cause, "clone_episodes", max(4 * given("clone_episodes"), _ENOUGH_EPISODES))
+        if given("policies"):
+            return Advice(cause, "policies", None, "Leave policies (--policies) out, or pass a richer class.")
+    # With a handful of draws, the tests cannot know their own error.
+    unsure = (given("num_samples") or _HANDFUL) < _HANDFUL and result.get("return_stderr")
+    if given("num_samples") and (failed or unsure) and failed not in ("blind", "full"):
+        cause = f"Too few draws: with {given('num_samples'):,} for a backup, noise decides between actions."
+        return _raise(cause, "num_samples", max(16 * given("num_samples"), _ENOUGH_DRAWS))
+    if status in ("poor_fit", "no_member_fits") or failed in ("blind", "residual"):
+        cause = f"The class {result.get('values')} cannot hold the values."
+        if settings["algorithm"] != "RVFS":
+            return Advice(cause, "decoders", None, "Add the candidate that is missing to the class.")
+        if given("values"):
+            return Advice(cause, "values", None, "Leave values (--values) out, so that the run tries others.")
+        return Advice(cause, "schedule", None, "Train one network on all layers, with --schedule stream.")
+    if status == "round_limit":
+        return _raise("The rounds ran out.", "max_rounds", 4 * len(run.rounds))
+    if status == "converged":
+        return Advice("Every test passed.", None, None, "No setting needs changing.")
+    if result.get("schedule") == "stream":
+        return _raise("The stream cannot tell whether a better policy exists.", "max_steps", 4 * budget)
+    cause = "The steps ran out" if status == "step_budget" else "The return stopped rising"
+    return _raise(f"{cause} while {TESTS.get(failed or '', 'a test still failed')}.", "max_steps", 4 * budget)

@@ -1,0 +1,1 @@
+"""Scaling studies: one setting varied over seeds, with fitted exponents."""
