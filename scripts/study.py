@@ -78,12 +78,6 @@ def best_seconds(work: Callable[[], Any], repeats: int = 3) -> float:
     return min(times[1:])
 
 
-def exponent(x: Sequence[float], y: Sequence[float]) -> float:
-    """`b` of the least-squares fit `y = a x^b`, over the points where `y` is positive."""
-    x, y = np.asarray(x, float), np.asarray(y, float)
-    return float(np.polyfit(np.log(x[y > 0]), np.log(y[y > 0]), 1)[0]) if (y > 0).sum() > 1 else np.nan
-
-
 def spread(numbers: Iterable[float], form: str = ".4g") -> str:
     """The mean, with the least and the largest if they differ."""
     numbers = list(numbers)
@@ -120,14 +114,6 @@ def figure(panels: int, columns: int = 4) -> tuple[Figure, list[Axes]]:
         panel.grid(color="0.92")
         panel.set_axisbelow(True)
     return page, axes
-
-
-def curve(panel: Axes, rows: Iterable[Row], x: str, y: str, **style: Any) -> None:
-    """The mean of `y` at each `x`, in a band from the least to the largest."""
-    found = {at: [row[y] for row in same] for (at,), same in sorted(groups(rows, x).items())}
-    mean, low, high = ([f(values) for values in found.values()] for f in (np.mean, min, max))
-    (line,) = panel.plot(list(found), mean, **{"marker": "o", "markersize": 4, **style})
-    panel.fill_between(list(found), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
 
 
 def run_parts(
