@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rvfs_jax.cli import algorithms, options
-from rvfs_jax.cli.train import _parse
+from rvfs_jax.cli.train import Options, parse
 
 SETTINGS = """env = "lock"
 horizon = 5
@@ -22,7 +22,7 @@ label = "12"
 
 def parsed(tmp_path, data, *flags):
     (tmp_path / "run.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return _parse([*flags, "--config", str(tmp_path / "run.toml")])
+    return parse(Options, "train", [*flags, "--config", str(tmp_path / "run.toml")])
 
 
 @pytest.mark.parametrize("data", [SETTINGS, SETTINGS.replace("\n", "\r\n").encode("utf-8-sig")])
@@ -62,7 +62,7 @@ def test_a_bad_file_is_named(tmp_path, data, named):
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "examples").glob("*.toml")), ids=str)
 def test_the_examples_build(path):
-    chosen = _parse(["--config", str(path)])
+    chosen = parse(Options, "train", ["--config", str(path)])
     env = options.make_env(chosen.env, chosen.horizon, options.assignments("--env-arg", chosen.env_arg))
     assert env.horizon == chosen.horizon
     assert algorithms.build(chosen, env, {}).epsilon == chosen.epsilon
