@@ -21,7 +21,7 @@ from suite import SUITE
 RULES = {
     "a first round of at least 30,000 steps": (plans, "_FIRST_ROUND", 0),
     "more draws for backups in doubt": (plans, "_CONTESTED", 1),
-    "the audit of a deterministic simulator": (rounds, "_audit", lambda *_: None),
+    "the audit of a deterministic simulator": (rounds, "_audit", lambda *_: False),
     "3% of width tests may fail": (verdict, "_RARE_FAILURES", 0),
     "a turn for rival classes": (Choice, "_asdict", lambda c: dict(name=c[0], trusted=c[1], eager=False)),
     "the directions that actions move": (subspace, "controlled", lambda *_: None),

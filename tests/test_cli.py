@@ -91,11 +91,15 @@ def test_a_run_from_python_needs_its_environment_named(env_file, tmp_path, capsy
     assert abs(score["return_mean"] - 3) < 5 * score["return_stderr"]
 
 
+def parsed(*argv):
+    return train_command.parse(train_command.Options, "train", ["lock", *argv])
+
+
 def test_both_forms_of_env_arg():
     wanted = {"a": 1, "b": False, "c": "4x4", "d_e": (1, 2.5), "f": "x=y"}
     words = ["a=1", "b=false", "c=4x4", "d-e=(1, 2.5)", "f=x=y"]
     for argv in (["--env-arg", *words], [part for word in words for part in ("--env-arg", word)]):
-        assert options.assignments("--env-arg", train_command._parse(["lock", *argv]).env_arg) == wanted
+        assert options.assignments("--env-arg", parsed(*argv).env_arg) == wanted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Decodable:
 
 
 def built(*argv):
-    chosen = train_command._parse(["lock", *argv])
+    chosen = parsed(*argv)
     return algorithms.build(chosen, Decodable(), options.assignments("--values-arg", chosen.values_arg))
 
 
@@ -208,7 +212,7 @@ def test_a_run_killed_in_mid_write_resumes(env_file, tmp_path, capsys, monkeypat
     environment |= {"PYTHONPATH": str(Path(__file__).parent), "XDG_CACHE_HOME": str(tmp_path)}
     command = [sys.executable, "-c", WITH_TOY, *argv, "--out", out, "--checkpoint-seconds", "0", "--quiet"]
     with subprocess.Popen(command, env=environment) as process:
-        while process.poll() is None and not any((out / "checkpoints").glob("[4-9].*tmp*")):
+        while process.poll() is None and not any((out / "checkpoints").glob("[4-9].partial")):
             time.sleep(0.001)
         process.kill()
     assert process.returncode == -signal.SIGKILL

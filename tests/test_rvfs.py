@@ -169,7 +169,7 @@ def test_the_neural_class_opens_a_lock_that_neither_means_nor_distances_open():
     assert score(env, result.policy) >= 0.9
 
 
-def test_a_clone_far_under_its_planner_brings_a_warning():
+def test_a_clone_far_under_its_planner_brings_a_warning(tmp_path):
     class Hidden(Wrapper):
         """The action that pays is drawn at the start, and never shown."""
 
@@ -184,9 +184,10 @@ def test_a_clone_far_under_its_planner_brings_a_warning():
         def observe(self, state):
             return jnp.int32(0)
 
-    with pytest.warns(UserWarning, match="planner"):
-        result = rvfs.train(KEY, Hidden(Fork()))
-    assert result.status != "converged"
+    with pytest.warns(UserWarning, match="hides state"), pytest.warns(UserWarning, match="planner"):
+        result = rvfs.train(KEY, Hidden(Fork()), run_dir=tmp_path)
+    assert result.planner_score.mean == 2
+    assert abs(result.score.mean - 0.5) < 4 * result.score.stderr
 
 
 def test_x64_a_legacy_key_and_warnings_as_errors():

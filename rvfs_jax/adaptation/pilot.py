@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TypedDict
 
 import jax
@@ -15,6 +16,7 @@ from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.kernels.keys import forks
+from rvfs_jax.policies.base import observation_spec
 from rvfs_jax.protocol import Fault, Simulator, State
 from rvfs_jax.pytrees import take
 from rvfs_jax.values.whitening import noise_floor
@@ -55,6 +57,11 @@ class Pilot(TypedDict):
     rare: bool  # its randomness showed only later, so its outcomes may be rare ones
     hidden: bool  # the observation has proved to hide state
     basis: np.ndarray | None  # [d, k]: directions that actions move, in which the contrast is clear
+
+
+def dimension(ledger: Ledger, sim: Simulator) -> int:
+    """The entries of an observation."""
+    return sum(math.prod(shape) for shape, _ in observation_spec(ledger.key, sim))
 
 
 def span(pilot: Pilot) -> float:
@@ -157,7 +164,8 @@ def _contrast(x: np.ndarray) -> float:
 
     One pair may be the odd one out, and two may cover every state that there is.
     """
-    return max(_contrast_from(_scaled(x), count) for count in (1, 2))
+    scaled = _scaled(x)
+    return max(_contrast_from(scaled, count) for count in (1, 2))
 
 
 def _contrast_from(x: np.ndarray, count: int) -> float:

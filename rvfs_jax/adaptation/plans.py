@@ -9,7 +9,7 @@ import numpy as np
 
 from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.classes import Recipe
-from rvfs_jax.adaptation.pilot import DRAWS, Pilot
+from rvfs_jax.adaptation.pilot import DRAWS, Pilot, dimension
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.learners.sweep.config import Plan, Problem, Shapes, memory_needed, power_below
 from rvfs_jax.values import Finite
@@ -17,6 +17,9 @@ from rvfs_jax.values.base import EPSILON
 
 _FIRST_ROUND = 30_000
 """A random simulator gets about this many steps in the first round however small it is, for rare outcomes."""
+
+_FIRST_ROUND_ENTRIES = 1 << 27
+"""It gets fewer if their observations would hold more numbers than this, which take a CPU seconds to draw."""
 
 _TABLE_STATES, _TABLE_DRAWS = 128, 32
 """What a table of a random simulator begins with. A deterministic one, being cheap, gets twice the states."""
@@ -85,7 +88,8 @@ def first_plan(recipe: Recipe, pilot: Pilot, settings: Settings, ledger: Ledger,
     once = pilot["deterministic"] and not hidden and (settings.num_samples or 1) == 1
     plan = usual_plan(recipe, settings, pilot["exact"], pilot["whole"], once)
     states, least, pairs = plan.states, plan.least, sim.horizon * sim.num_actions
-    floor = min(_FIRST_ROUND * (4 if pilot["rare"] else 1), ledger.remaining // 8)
+    floor = min(_FIRST_ROUND, _FIRST_ROUND_ENTRIES // dimension(ledger, sim)) * (4 if pilot["rare"] else 1)
+    floor = min(floor, ledger.remaining // 8)
     if plan.deterministic:
         pass
     elif vast:

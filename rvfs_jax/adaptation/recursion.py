@@ -14,10 +14,10 @@ from jax import Array
 from rvfs_jax.adaptation import plans
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
-from rvfs_jax.adaptation.pilot import Pilot, describe, run_pilot, span
+from rvfs_jax.adaptation.pilot import Pilot, describe, dimension, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
 from rvfs_jax.adaptation.scoring import Score, metrics, run_episodes
-from rvfs_jax.adaptation.sweep import Sweep, dimension
+from rvfs_jax.adaptation.sweep import Sweep
 from rvfs_jax.kernels.core_set import CoreSet
 from rvfs_jax.learners import recursion as compiled
 from rvfs_jax.learners.cloning import clone

@@ -14,10 +14,10 @@ from jax import Array
 
 from rvfs_jax.adaptation import census, hidden, verdict
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status
-from rvfs_jax.adaptation.pilot import LOW_DIMENSION
+from rvfs_jax.adaptation.pilot import LOW_DIMENSION, dimension
 from rvfs_jax.adaptation.scoring import Score, run_episodes
 from rvfs_jax.adaptation.stream import LEAST_STEPS, Stream, better
-from rvfs_jax.adaptation.sweep import Search, Sweep, dimension
+from rvfs_jax.adaptation.sweep import Search, Sweep
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.protocol import Simulator, State
 

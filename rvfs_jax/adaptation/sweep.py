@@ -11,7 +11,7 @@ import numpy as np
 from rvfs_jax.adaptation import classes, hidden, plans, rounds, verdict
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
-from rvfs_jax.adaptation.pilot import Pilot, describe, look_closer, run_pilot, span
+from rvfs_jax.adaptation.pilot import Pilot, describe, dimension, look_closer, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
 from rvfs_jax.adaptation.scoring import SHORTFALL, Score, metrics, pooled, run_episodes, shortfall
 from rvfs_jax.adaptation.verdict import Report
@@ -87,10 +87,6 @@ def new_search() -> Search:
     return Search(
         pilot=None, attempts=[], active=0, plan=None, round=None, best=None, rose_at=0, notes=[], warnings=[]
     )
-
-
-def dimension(ledger: Ledger, sim: Simulator) -> int:
-    return sum(math.prod(shape) for shape, _ in observation_spec(ledger.key, sim))
 
 
 def learner_for(ledger: Ledger, recipe: Recipe, plan: Plan) -> Learner:

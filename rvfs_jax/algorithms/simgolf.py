@@ -8,7 +8,6 @@ import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
@@ -22,7 +21,7 @@ from rvfs_jax.members import Decoding, Members, as_members
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.mixture import Mixture
 from rvfs_jax.protocol import Fault, Simulator
-from rvfs_jax.pytrees import PyTree, concatenate, nbytes, take
+from rvfs_jax.pytrees import PyTree, concatenate, nbytes, take, to_device
 
 _BATCH = 256
 """The episodes in one call that scores."""
@@ -281,10 +280,10 @@ class SimGolf:
         name = self._space(sim).name
         if not state.iterations:
             out = untrained(ledger, sim, name)
-            members = dataclasses.replace(out.policy, params=jnp.asarray(np.asarray(out.policy.params)[None]))
-            mixture = Mixture(members, jnp.asarray(np.ones(1, np.float32)))
+            members = dataclasses.replace(out.policy, params=to_device(np.asarray(out.policy.params)[None]))
+            mixture = Mixture(members, to_device(np.ones(1, np.float32)))
             return out._replace(policy=mixture, planner=None, best_policy=out.policy)
-        weights = jnp.asarray((state.plays / state.iterations).astype(np.float32))
+        weights = to_device((state.plays / state.iterations).astype(np.float32))
         mixture = Mixture(self._policy(state.members, ledger, sim), weights)
         best = self._policy(
             take(state.members, state.latest if state.best is None else state.best), ledger, sim
