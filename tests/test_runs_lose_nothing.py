@@ -14,7 +14,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.adaptation import compiling
+from rvfs_jax.adaptation import background
 from rvfs_jax.cli import main
 from rvfs_jax.run import caches, checkpoints
 from test_run_folder import at_try, climb, contents, send
@@ -125,9 +125,34 @@ def test_a_signal_does_not_wait_for_a_compilation(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="ended before"):
         patch.setattr(jax.stages.Lowered, "compile", slow)
         assert rvfs.train(KEY, env, run_dir=tmp_path).status == "interrupted"
-        assert any(thread.name.startswith(compiling.helper_name()) for thread in threading.enumerate())
+        assert any(thread.name.startswith(background.helper_name()) for thread in threading.enumerate())
     release.set()
     assert_same_run(rvfs.train(KEY, env, run_dir=tmp_path, resume=True), rvfs.train(KEY, env))
+
+
+class Slow(Bandits):
+    """On the host. Its step sends a signal and then hangs, once the run has come some way."""
+
+    host, calls, release = True, 0, threading.Event()
+
+    def step(self, key, state, action):
+        def wait(state):
+            Slow.calls += 1
+            if Slow.calls == 10:
+                os.kill(os.getpid(), signal.SIGINT)
+                Slow.release.wait(60)
+            return state
+
+        like = jax.ShapeDtypeStruct((), state.dtype)
+        return super().step(key, jax.pure_callback(wait, like, state, vmap_method="expand_dims"), action)
+
+
+def test_a_signal_does_not_wait_for_a_simulator_on_the_host(tmp_path):
+    stopped = climb(env=Slow(), run_dir=tmp_path)
+    assert any(thread.name.startswith(background.helper_name()) for thread in threading.enumerate())
+    assert (stopped.status, len(stopped.rounds), stopped.simulator_steps) == ("interrupted", 3, 72)
+    Slow.release.set()
+    assert_same_run(climb(env=Slow(), run_dir=tmp_path, resume=True), climb(env=Slow()))
 
 
 @pytest.mark.parametrize(

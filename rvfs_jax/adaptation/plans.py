@@ -178,10 +178,14 @@ def _grown(plan: Plan, settings: Settings, states: int, draws: int) -> Plan:
     )
 
 
+def draws_made(plan: Plan, shapes: Shapes) -> int:
+    """The fewest draws behind a backup. Where only kept draws serve, memory may allow less than the plan."""
+    return shapes.draws if plan.shared or plan.hidden else plan.least
+
+
 def departures(plan: Plan, shapes: Shapes, settings: Settings, held: int) -> dict[str, str]:
     """By setting: how a round departed from a count that the caller set."""
-    draws = min(plan.least, shapes.draws) if plan.shared or plan.hidden else plan.least
-    each = shapes.rows // max(held, 1)
+    draws, each = draws_made(plan, shapes), shapes.rows // max(held, 1)
     found = {}
     if settings.num_samples and draws < settings.num_samples:
         limit = "max_steps (--max-steps)" if plan.least < settings.num_samples else "memory (--memory-gib)"

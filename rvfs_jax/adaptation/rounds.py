@@ -14,17 +14,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import compiling, hidden
+from rvfs_jax.adaptation import background, hidden
 from rvfs_jax.adaptation.base import Ledger, OutOfStepsError
 from rvfs_jax.adaptation.scoring import run_episodes
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.kernels.pairs import StepCount
-from rvfs_jax.kernels.rollout import Episodes
+from rvfs_jax.kernels.rollout import Episodes, play
 from rvfs_jax.learners.sweep import Learner, State
 from rvfs_jax.learners.sweep.learner import Stretch
 from rvfs_jax.learners.sweep.state import Findings
 from rvfs_jax.protocol import Fault
-from rvfs_jax.pytrees import PyTree, by_name, concatenate, from_names, nbytes, take
+from rvfs_jax.pytrees import Bundle, PyTree, by_name, concatenate, from_names, nbytes, take
 from rvfs_jax.values.base import Traits
 
 _STRETCH_WORK, _MOST_STRETCHES = 1 << 27, 32
@@ -154,7 +154,10 @@ def advance(now: Round, ledger: Ledger, learner: Learner, effort: int = 1) -> tu
             ledger.reserve(int(learner.config.clone_batches) * learner.shapes.clone_batch)
         if phase in _PASSES:
             last = min(now["index"] + _stretch(learner, phase, length, effort), length)
-            reached = _run(now, ledger, learner, phase, now["key"], last)
+            if not now["index"]:
+                _compile(now, learner)
+            watching = not now["overflowed"]
+            reached = _run(now, ledger, learner, phase, now["key"], now["index"], last, watching)
         elif phase == "further":
             reached, length = now["index"] + 1, now["batches"]
             _test_further(now, ledger, learner)
@@ -175,16 +178,16 @@ def advance(now: Round, ledger: Ledger, learner: Learner, effort: int = 1) -> tu
         if phase == "forward":
             _check_features(now, learner)
     layer = (reached - 1) % horizon
-    return "verify" if phase in (
-        "further",
-        "audit",
-    ) else phase, horizon - 1 - layer if phase == "backward" else layer
+    if phase == "backward":
+        layer = horizon - 1 - layer
+    return "verify" if phase in ("further", "audit") else phase, layer
 
 
 def _stretch(learner: Learner, phase: str, length: int, effort: int) -> int:
     shapes, sim = learner.shapes, learner.sim
     states = {"clone": shapes.clone_batch, "verify": shapes.tested}.get(phase, shapes.rows)
     draws = states * sim.num_actions * int(learner.config.least) / (sim.horizon if shapes.shared else 1)
+    draws += shapes.kept * (phase == "verify")  # It values the states of all the episodes kept.
     each = _HOST_STEP if getattr(sim.env.value, "host", False) else sum(np.prod(x) for x, _ in learner.spec)
     fits = (
         _STRETCH_WORK
@@ -194,22 +197,46 @@ def _stretch(learner: Learner, phase: str, length: int, effort: int) -> int:
     return int(max(fits, -(-length // _MOST_STRETCHES)))
 
 
+def _call(
+    now: Round, learner: Learner, name: str, key: Array, state: State, stretch: Stretch, played: Any
+) -> tuple[Any, ...]:
+    """A pass, and its arguments."""
+    stretch = stretch if name == "forward" else stretch._replace(until_full=None)
+    rest = {"forward": [now["fitted"]], "verify": [played]}.get(name, [])
+    return _PASSES[name], key, learner, state, stretch, *rest
+
+
+def _compile(now: Round, learner: Learner) -> None:
+    """Compile the round's passes side by side. A table's first goes alone, as it may show the plan wrong."""
+    sim, shapes, phases = learner.sim, learner.shapes, now["phases"]
+    if phases[0] != "forward" and not (shapes.exact and phases[0] == "backward"):
+        return
+    state = sim.replicated(state_of(now, learner))
+    scoring = now["key"], sim, Bundle(learner.policy(state)), sim.round_up(shapes.episodes), shapes.kept
+    stretch, played = Stretch(np.int32(0), np.int32(0), np.False_), play.eval_shape(*scoring)
+    calls = {name: _call(now, learner, name, now["key"], state, stretch, played) for name in _PASSES}
+    calls["score"] = play, *scoring
+    wanted = phases[:1] if shapes.exact and phases[0] == "forward" else phases
+    background.prepare(*(calls[name] for name in wanted if name in calls))
+
+
 def _run(
-    now: Round, ledger: Ledger, learner: Learner, name: str, key: Array, last: int, pays: str = ""
+    now: Round,
+    ledger: Ledger,
+    learner: Learner,
+    name: str,
+    key: Array,
+    first: int,
+    last: int,
+    until_full: bool = False,
+    pays: str = "",
 ) -> int:
-    """One call to the device."""
-    state = state_of(now, learner)._replace(spent=StepCount.up_to(ledger.remaining))
-    watching = not (now["overflowed"] or pays)
-    stretch = Stretch(
-        np.int32(0 if pays else now["index"]),
-        np.int32(last),
-        np.bool_(watching) if name == "forward" else None,
-    )
-    rest = {"forward": [now["fitted"]], "verify": [now["played"] and Episodes(**now["played"])]}.get(name, [])
-    arguments = key, learner, learner.sim.replicated(state), stretch, *rest
-    if not (pays or now["index"]):
-        compiling.prepare(_PASSES[name], *arguments)
-    state, reached = _PASSES[name](*arguments)
+    """One call to the device. Its steps are booked to the phase `pays`, or else to its own."""
+    state = learner.sim.replicated(state_of(now, learner)._replace(spent=StepCount.up_to(ledger.remaining)))
+    stretch = Stretch(np.int32(first), np.int32(last), np.bool_(until_full))
+    played = now["played"] and Episodes(**now["played"])
+    function, *arguments = _call(now, learner, name, key, state, stretch, played)
+    state, reached = function(*arguments)
     now["arrays"] = by_name(state)
     count, reached, full, crowded = jax.device_get((state.spent, reached, *state.findings[:2]))
     now["overflowed"] = bool((full | crowded).any())
@@ -269,7 +296,7 @@ def _test_further(now: Round, ledger: Ledger, learner: Learner) -> None:
     old = jax.tree.map(np.array, findings(now))  # A copy, since the next pass takes the buffers.
     played = run_episodes(ledger, sim, learner.policy(state_of(now, learner)), shapes.episodes, shapes.kept)
     now["played"], now["returns"] = _stored(played), np.append(np.asarray(now["returns"]), played.returns)
-    _run(now, ledger, learner, "verify", ledger.next_key(), sim.horizon, pays="verify")
+    _run(now, ledger, learner, "verify", ledger.next_key(), 0, sim.horizon)
     new = findings(now)
     joined = old._replace(
         noisy=old.noisy | new.noisy,
@@ -301,7 +328,7 @@ def _audit(now: Round, ledger: Ledger, learner: Learner) -> bool:
     found = jax.tree.map(np.array, findings(now))  # A copy, since the next pass takes the buffers.
     if now["overflowed"] or found.failures.any() or found.noisy.any():
         return False
-    chunk, kept = learner.shapes.chunk, by_name({"findings": found})
+    horizon, chunk, kept = learner.sim.horizon, learner.shapes.chunk, by_name({"findings": found})
     allowance = min(_AUDIT_STEPS * (1 - found.drawn_pairs.sum() / _AUDIT_PAIRS), ledger.max_steps / 4)
     steps = max((-(-found.drawn_pairs // chunk) * chunk).sum(), 1)
     due = int(np.clip(allowance // steps, 1, _MOST_AUDITS)) - now["audits"]
@@ -310,7 +337,7 @@ def _audit(now: Round, ledger: Ledger, learner: Learner) -> bool:
     at_once = int(np.clip(_STRETCH_WORK // (8 * nbytes(now["arrays"])), 1, _AUDITS_AT_ONCE))
     try:
         for _ in range(min(due, at_once)):
-            _run(now, ledger, adding_none, "forward", ledger.next_key(), learner.sim.horizon, pays="verify")
+            _run(now, ledger, adding_none, "forward", ledger.next_key(), 0, horizon, pays="verify")
             if (differs := findings(now).outcomes != found.outcomes).any():
                 kept["findings/noisy"] = differs
                 return False

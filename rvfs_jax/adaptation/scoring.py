@@ -69,6 +69,15 @@ def run_episodes(
     return episodes._replace(returns=episodes.totals())
 
 
+def rescored(
+    score: Score, ledger: Ledger, sim: Simulator, policy: Any, batches: int, batch: int, kept: int = 0
+) -> Score:
+    """A policy that won by its score may have been lucky. This adds batches of fresh episodes to that."""
+    for _ in range(batches):
+        score = pooled(score, Score.of(run_episodes(ledger, sim, policy, batch, kept).returns))
+    return score
+
+
 def shortfall(clone: Score, planner: Score) -> str | None:
     """A warning, if the clone is under the planner by a tenth of their size and by three standard errors."""
     noise, size = math.hypot(clone.stderr, planner.stderr), max(abs(clone.mean), abs(planner.mean))

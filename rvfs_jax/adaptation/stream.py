@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import compiling, hidden
+from rvfs_jax.adaptation import background, hidden
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
-from rvfs_jax.adaptation.scoring import Score, metrics, pooled, run_episodes
+from rvfs_jax.adaptation.scoring import Score, metrics, rescored, run_episodes
 from rvfs_jax.learners import stream
 from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Fault, Simulator
@@ -165,7 +165,7 @@ class Stream:
             1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, min(due, _MOST_ITERATIONS)))
         )
         now = sim.replicated(now._replace(period=jnp.array([state["period"]["first"], end], jnp.int32)))
-        compiling.prepare(_chunk, state["key"], learner, now, np.int32(count))
+        background.prepare((_chunk, state["key"], learner, now, np.int32(count)))
         now, fault = _chunk(state["key"], learner, now, np.int32(count))
         iteration, (code, layer, glimpse), size = jax.device_get((now.iteration, fault, now.core.size))
         ledger.spend("stream", (int(iteration) - state["iteration"]) * batch)
@@ -213,11 +213,10 @@ class Stream:
         return Info("score", core_pairs=len(layers), round=record)
 
     def _stays_best(self, best: Any, like: Policy, rival: Score, ledger: Ledger, sim: Simulator) -> bool:
-        """The best policy won by its score, which may have been luck, so it gets fresh episodes."""
+        """Whether the best policy still leads this score, once it has played fresh episodes."""
         if better(Score(*best["score"]), rival, _WORSE) and ledger.remaining >= rival.episodes * sim.horizon:
             policy = dataclasses.replace(like, params=sim.replicated(from_names(like.params, best["arrays"])))
-            fresh = Score.of(run_episodes(ledger, sim, policy, rival.episodes).returns)
-            best["score"] = list(pooled(Score(*best["score"]), fresh))
+            best["score"] = list(rescored(Score(*best["score"]), ledger, sim, policy, 1, rival.episodes))
         return better(Score(*best["score"]), rival, _WORSE)
 
     def recent(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Score:

@@ -13,7 +13,7 @@ from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
 from rvfs_jax.adaptation.classes import Recipe
 from rvfs_jax.adaptation.pilot import Pilot, describe, dimension, look_closer, run_pilot, span
 from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.scoring import SHORTFALL, Score, metrics, pooled, run_episodes, shortfall
+from rvfs_jax.adaptation.scoring import SHORTFALL, Score, metrics, rescored, run_episodes, shortfall
 from rvfs_jax.adaptation.verdict import Report
 from rvfs_jax.learners.sweep import Learner, Plan, configure
 from rvfs_jax.learners.sweep.config import memory_needed
@@ -337,7 +337,7 @@ class Searcher:
         draws = self.sweep.settings.num_samples or (
             1 if plan.deterministic else int(np.clip(plan.most, 8, 256))
         )
-        each = learner.shapes.draws if plan.shared or plan.hidden else plan.least
+        each = plans.draws_made(plan, learner.shapes)
         self.state["best"] = Best(
             name=attempt["name"],
             score=list(score),
@@ -352,14 +352,11 @@ class Searcher:
         return True
 
     def rematch(self, best: Best, learner: Learner, episodes: int) -> None:
-        """The best policy won by its score, which may have been luck. Add fresh episodes to that."""
         ledger, sim, batch = self.ledger, self.sim, learner.shapes.episodes
         policy = Policy.of(ledger.key, sim, self.recipe(best["name"]).policies, best["policy"])
         batches = min(episodes, ledger.remaining // (2 * sim.horizon)) // batch
-        if returns := [
-            run_episodes(ledger, sim, policy, batch, learner.shapes.kept).returns for _ in range(batches)
-        ]:
-            best["score"] = list(pooled(Score(*best["score"]), Score.of(np.concatenate(returns))))
+        score = rescored(Score(*best["score"]), ledger, sim, policy, batches, batch, learner.shapes.kept)
+        best["score"] = list(score)
 
     def update(self, attempt: Attempt, report: Report, issue: str, cost: int) -> None:
         """Bring a class's record up to date, and decide whether it gets another round."""

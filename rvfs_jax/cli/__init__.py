@@ -55,10 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             if (
                 code == INTERRUPTED
                 and argv is None
-                and any("compiling" in x.name for x in threading.enumerate())
+                and any(x.name.startswith("rvfs-helper") for x in threading.enumerate())
             ):
                 sys.stdout.flush()
-                os._exit(code)  # Python would wait for a compilation that the run has given up on.
+                os._exit(code)  # Python would wait for work that the run has given up on.
             return code
         except SystemExit as stop:  # tyro, after --help or a message of its own
             return int(stop.code or 0)

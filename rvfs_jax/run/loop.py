@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import threading
 import time
 import warnings
@@ -16,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import compiling
+from rvfs_jax.adaptation import background
 from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
 from rvfs_jax.adaptation.scoring import SHORTFALL, shortfall
 from rvfs_jax.callbacks import own_errors
@@ -36,6 +38,9 @@ _MOST_STEPS = 10**12
 
 _WORK_PER_CHECKPOINT = 20
 """A large state is saved less often, so that saving takes at most one part in this many of the time."""
+
+_GRACE_SECONDS = 2.0
+"""How long after a signal a step on a host simulator may still end. Most do, and then no work is lost."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +127,7 @@ class Run:
                 stack.callback(self.folder.close)
             stack.enter_context(self.clock)
             if jax.process_count() == 1:  # Several must stop after the same step.
-                stack.callback(compiling.STOP.reset, compiling.STOP.set(self.job.stop))
+                stack.callback(background.STOP.reset, background.STOP.set(self.job.stop))
             self._lap = time.perf_counter(), 0.0
             with own_errors():
                 self._start()
@@ -255,12 +260,25 @@ class Run:
         if self.folder is not None:
             self._checkpoint()
 
+    def _advance(self) -> tuple[Any, Info]:
+        """One step of the algorithm. On a host simulator that can take minutes, so a signal may undo it."""
+        now = self.now
+        step = functools.partial(self.job.algorithm.step, now.state, now.ledger, self.sim)
+        if not self.host:
+            return step()
+        before = copy.deepcopy((now.state, now.ledger))
+        try:
+            return background.wait_for([step], _GRACE_SECONDS)[0]
+        except background.InterruptedStepError:
+            now.state, now.ledger = before
+            raise
+
     def _step(self, last: Info) -> Info:
         job, now, ledger = self.job, self.now, self.now.ledger
         ledger.max_steps, ledger.patient = self._budget(now.whole_steps)
         try:
-            now.state, info = job.algorithm.step(now.state, ledger, self.sim)
-        except compiling.InterruptedStepError:
+            now.state, info = self._advance()
+        except background.InterruptedStepError:
             self._charge(last.phase)
             return last
         except OutOfStepsError:

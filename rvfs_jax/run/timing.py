@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from rvfs_jax.adaptation.compiling import helper_name
+from rvfs_jax.adaptation.background import helper_name
 
 
 class CompileClock:
-    """While entered, adds up the time that this thread spends tracing, lowering and compiling."""
+    """While entered, adds up the time that this thread and its helpers spend tracing and compiling."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds, self._lock = 0.0, threading.Lock()
         self._spans: list[tuple[float, float]] = []
 
     def __enter__(self) -> CompileClock:
@@ -31,9 +31,10 @@ class CompileClock:
         )
         if not (ours and event.startswith("/jax/core/compile/")):
             return
-        # Traces nest, and an outer one reports after those inside it: it takes their place.
-        while self._spans and self._spans[-1][0] >= start_time:
-            start, end = self._spans.pop()
-            self.seconds -= end - start
-        self._spans.append((start_time, end_time))
-        self.seconds += end_time - start_time
+        with self._lock:  # Traces nest and compilations overlap, so spans that meet are joined.
+            while self._spans and self._spans[-1][1] >= start_time:
+                start, end = self._spans.pop()
+                self.seconds -= end - start
+                start_time, end_time = min(start, start_time), max(end, end_time)
+            self._spans.append((start_time, end_time))
+            self.seconds += end_time - start_time

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from rvfs_jax.adaptation.background import with_jax_settings
 from rvfs_jax.adaptation.base import Algorithm
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing
@@ -273,19 +274,9 @@ def _in_turn(function: Callable[..., Any] | None, turn: threading.Lock) -> Calla
 
 
 def _side_by_side(runs: Sequence[Run], threads: int, stop: threading.Event) -> list[Result]:
-    # JAX keeps what `with jax.enable_x64()` and its like have set for each thread apart.
-    names = ("enable_x64", "default_device", "default_matmul_precision", "threefry_partitionable")
-    inherited = [(getattr(jax, name), getattr(jax.config, f"jax_{name}")) for name in names]
-
-    def work(run: Run) -> Result:
-        with contextlib.ExitStack() as stack:
-            for setting, value in inherited:
-                stack.enter_context(setting(value))
-            return run()
-
     pool = concurrent.futures.ThreadPoolExecutor(threads, "rvfs-seed")
     try:
-        futures = [pool.submit(work, run) for run in runs]
+        futures = [pool.submit(with_jax_settings(run)) for run in runs]
         for future in concurrent.futures.as_completed(futures):
             if future.exception() is not None:
                 stop.set()

@@ -1,0 +1,57 @@
+"""Long work, done on other threads so that a signal need not wait for it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from rvfs_jax.pytrees import T
+
+STOP: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+"""The flag that a signal sets, if the run may stop in the middle of a step."""
+
+
+class InterruptedStepError(Exception):
+    """A step was given up, and is to be made again from its start."""
+
+
+def helper_name() -> str:
+    """How the name begins of a thread that works for this one."""
+    return f"rvfs-helper-of-{threading.get_ident()}_"
+
+
+def with_jax_settings(work: Callable[[], T]) -> Callable[[], T]:
+    """`work` for another thread. JAX keeps what `with jax.enable_x64()` and its like set for each apart."""
+    names = ("enable_x64", "default_device", "default_matmul_precision", "threefry_partitionable")
+    inherited = [(getattr(jax, name), getattr(jax.config, f"jax_{name}")) for name in names]
+
+    def run() -> T:
+        with contextlib.ExitStack() as stack:
+            for setting, value in inherited:
+                stack.enter_context(setting(value))
+            return work()
+
+    return run
+
+
+def wait_for(works: Iterable[Callable[[], T]], grace: float = 0.0) -> list[T]:
+    """Do these side by side. After a signal and `grace` seconds, leave them to end unheeded."""
+    stop, pool = STOP.get(), concurrent.futures.ThreadPoolExecutor(8, helper_name())
+    futures = [pool.submit(with_jax_settings(work)) for work in works]
+    pool.shutdown(wait=False)
+    while concurrent.futures.wait(futures, 0.5).not_done:
+        if stop and stop.is_set() and concurrent.futures.wait(futures, grace).not_done:
+            raise InterruptedStepError
+    return [future.result() for future in futures]
+
+
+def prepare(*calls: tuple[Any, ...]) -> None:
+    """Compile each `(jitted function, *arguments)` while the next is traced. JAX keeps the results."""
+    if STOP.get() is not None:
+        wait_for(function.lower(*arguments).compile for function, *arguments in calls)
