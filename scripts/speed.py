@@ -8,6 +8,7 @@ devices  four devices against one
 seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
 host     MiniGrid and Pong through their adapter, beside their bare `step`
 study    `rvfs scale` of 4 points and 8 seeds against 32 commands, with the compilation cache cold
+loop     memory over 100 new environment objects
 many     64 seeds of `lock`, H = 100
 """
 
@@ -298,6 +299,21 @@ def host(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def loop(args: argparse.Namespace) -> list[study.Row]:
+    """Linux only, since it reads /proc."""
+    rows, inner = [], rvfs_envs.make("deep-sea", 3)
+    members = {name: getattr(inner, name) for name in ("horizon", "num_actions", "init", "step", "observe")}
+    study.print_row("Environments", "Resident MiB", "Memory maps", head=True)
+    for count in range(1, 3 if args.quick else 101):
+        rvfs.train(jax.random.key(0, impl=args.key_kind), type("Plain", (), members)(), max_steps=5000)
+        pages, maps = (Path("/proc/self", name).read_text() for name in ("statm", "maps"))
+        mib = int(pages.split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+        rows.append({"environments": count, "mib": mib, "maps": maps.count("\n")})
+        if count % 9 == 0:  # Caches are cleared after every three.
+            study.print_row(*rows[-1].values())
+    return rows
+
+
 def one_study(args: argparse.Namespace) -> list[study.Row]:
     """The commands start with an empty cache each, as on a cluster; or share one that starts empty."""
     task, budgets, seeds = ["lock", "--horizon", 25], (100_000, 200_000, 400_000, 800_000), range(8)
@@ -316,7 +332,7 @@ def one_study(args: argparse.Namespace) -> list[study.Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (kernels, rate, cold, tenfold, devices, seeds, host, many)}
+    parts = {part.__name__: part for part in (kernels, rate, cold, tenfold, devices, seeds, host, loop, many)}
     parts["study"] = one_study
     parser = study.options(__doc__, parts)
     parser.add_argument("--trace", type=Path, help="write a profiler trace of this process to this folder")

@@ -34,6 +34,7 @@ class Task(NamedTuple):
 NOISY, NEGATED, BOTH = {"distractors": 100}, {"negate": True}, {"negate": True, "distractors": 30}
 SMALL = {"num_rows": 5, "num_cols": 5}
 SWEPT = {"schedule": "sweep", "seeds": 3}  # `peers.py` has the default on these games
+PENDULUM, ONCE = {"args": {"bins": 5}, "max_steps": 2_000_000, "seeds": 3}, {"max_steps": 10**6, "seeds": 1}
 TABLES = {
     "core": [
         Task("`lock`, H = 100", "lock", 100, 0.95, 1e5),
@@ -70,6 +71,9 @@ TABLES = {
         Task("gymnax FourRooms-misc, H = 30", "gymnax:FourRooms-misc", 30, 0.95 * 0.7388, seeds=3),
         Task("gymnax MountainCar-v0, H = 200", "gymnax:MountainCar-v0", 200, -110, seeds=3),
         Task("gymnax Acrobot-v1, H = 200", "gymnax:Acrobot-v1", 200, -100, seeds=3),
+        Task("gymnax Pendulum-v1, `bins=5`", "gymnax:Pendulum-v1", 200, -200, **PENDULUM),
+        Task("Gymnasium Blackjack-v1, H = 10", "gymnasium:Blackjack-v1", 10, -0.053, seeds=3),
+        Task("Gymnasium MiniGrid-DoorKey-6x6, H = 40", "gymnasium:MiniGrid-DoorKey-6x6-v0", 40, 0.9, **ONCE),
         Task("`maze`, share of episodes at the goal", "maze", None, 0.9, seeds=3),
         Task("pgx MinAtar Breakout, H = 100", "pgx:minatar-breakout", 100, max_steps=2_000_000, **SWEPT),
         Task(
@@ -131,7 +135,7 @@ def measure(task: Task, kind: str) -> list[study.Row]:
     what, reference = "optimum", getattr(env, "optimal_return", None)
     if task.name == "image-lock":
         what, reference = "classifier", classifier_ceiling(env)
-    elif task.max_steps:
+    elif task.max_steps and task.target is None:
         what, reference = "random", random_return(fresh, env)
     target = reference - (1 - task.target) * abs(reference) if task.relative else task.target
     for seed in range(task.seeds):
@@ -140,6 +144,8 @@ def measure(task: Task, kind: str) -> list[study.Row]:
         result, row = study.run(env, seed, kind, algorithm, max_steps=task.max_steps)
         if task.name == "random-mdp":
             row.update({"return": share_of_range(env, result.policy), "stderr": 0})
+        elif "Blackjack" in task.name:  # Its target lies within the error of the usual score.
+            row["return"], row["stderr"], _ = rvfs.evaluate(fresh, env, result.policy, 100_000)
         elif task.name == "maze":
             row["return"], row["stderr"] = goal_rate(fresh, env, result.policy)
         # A target 2% under an optimum can lie within the score's own error.
@@ -168,10 +174,13 @@ def show(rows: list[study.Row]) -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = study.options(__doc__, TABLES)
     parser.add_argument("--match", default="", help="only the rows whose label holds this text")
+    parser.add_argument("--seeds", type=int, help="at most this many for a row")
     parser.add_argument("--jobs", type=int, default=1, help="rows to run at once")
     args = parser.parse_args(argv)
     chosen = {"quick": QUICK} if args.quick else {name: TABLES[name] for name in args.only}
     chosen = {name: [task for task in tasks if args.match in task.label] for name, tasks in chosen.items()}
+    for tasks in chosen.values():
+        tasks[:] = [task._replace(seeds=min(task.seeds, args.seeds or task.seeds)) for task in tasks]
     if not any(chosen.values()):
         parser.error(f"no row's label holds {args.match!r}")
     missed = False

@@ -37,13 +37,20 @@ def test_python_examples_run(page, checkout):
 
 def test_the_readme_commands_train_and_report(checkout):
     commands = re.findall(
-        r"\brvfs ((?:train|check|evaluate|report) [^&#\n]*)", "".join(blocks(PAGES[0], "sh"))
+        r"\brvfs ((?:train|check|evaluate|report|scale) [^&#\n]*)", "".join(blocks(PAGES[0], "sh"))
     )
     assert len(commands) >= 4
     for command in commands:
         subprocess.run([sys.executable, "-m", "rvfs_jax", *shlex.split(command)], check=True)
     assert json.loads(Path("runs/lock/result.json").read_text())["return_mean"] >= 0.95
-    assert Path("runs/shop/report/report.html").exists()
+    assert Path("runs/shop/report/report.html").exists() and Path("runs/budgets/scaling.png").exists()
+
+
+@pytest.mark.parametrize("module", ["", ".kernels", ".values", ".policies"])
+def test_every_public_name_is_in_the_manual(module):
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    assert set(importlib.import_module(f"rvfs_jax{module}").__all__) - words == set()
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda p: p.stem)

@@ -50,6 +50,14 @@ def test_a_small_table_pays_nothing_for_the_choice():
     assert chosen.simulator_steps == swept.simulator_steps
 
 
+def test_both_schedules_give_a_callback_the_same_keys():
+    seen = {"sweep": [], "stream": []}
+    for name, rows in seen.items():
+        rvfs.train(KEY, Pyramid(), rvfs.RVFS(schedule=name), max_steps=5000, callback=rows.append)
+        assert {row["schedule"] for row in rows} == {name}
+    assert len({tuple(row) for rows in seen.values() for row in rows}) == 1
+
+
 def test_a_sweep_that_has_outgrown_its_core_sets_gives_way_after_one_idle_round():
     def interrupt(progress):
         if progress.phase == "stream":

@@ -100,17 +100,20 @@ def test_converged_says_what_it_may_have_missed_and_that_remedy_finds_it():
     assert rvfs.train(KEY, env, rvfs.RVFS(num_test=16 * int(drawn.replace(",", "")))).policy(True, 0) == 1
 
 
+class Cliff(OneStep):
+    horizon = 9
+
+    def step(self, key, state, action):
+        return state + 7, jnp.where(state == 21, jnp.nan, 0)
+
+
 def test_a_fault_names_the_observation():
-    class Cliff(OneStep):
-        horizon = 9
-
-        def step(self, key, state, action):
-            return state + 7, jnp.where(state == 21, jnp.nan, 0)
-
     with pytest.raises(
         rvfs.SimulatorError, match=r"layer 3, action 0, from the state with observation \[21\]"
     ):
         rvfs.evaluate(KEY, Cliff(), lambda obs, layer, legal=None: 0)
+    with pytest.raises(rvfs.SimulatorError, match=r"layer 3, action 0, .* \[21\]"):
+        rvfs.train(KEY, Cliff(), rvfs.SimGolf([lambda obs, layer: jnp.zeros(2)]))
 
 
 def test_returns_keep_their_digits():

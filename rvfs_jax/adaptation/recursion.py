@@ -224,7 +224,8 @@ class Recurser:
         fitted = np.array([core["size"] > 0 for core in state["cores"]])
         where = states, np.int32(layer), fitted, np.float32(threshold / passing)
         found = jax.device_get(compiled.roll_out(self.ledger.next_key(), self.sim, planner, *where))
-        Fault.check_layers(found.faults)
+        for at, row in np.argwhere(found.faults)[:1]:
+            Fault.check(found.faults[at, row], at, self.sim.glimpse(take(found.states, (at, row))))
         low, high = state["bounds"][layer]
         state["bounds"][layer] = min(low, found.returns.min()), max(high, found.returns.max())
         return found._replace(widths=found.widths / threshold)
@@ -283,7 +284,8 @@ class Recurser:
                 for row in range(self.counts.test if layer == 0 else 1):
                     self._spend("test", sim.num_actions * draws)
                     differs, fault = compiled.varies(self.ledger.next_key(), sim, take(states, row), draws)
-                    Fault.check(np.asarray(fault), layer)
+                    if fault:
+                        Fault.check(np.asarray(fault), layer, sim.glimpse(take(states, row)))
                     if differs:
                         return layer
         return None

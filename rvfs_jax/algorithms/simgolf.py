@@ -196,7 +196,7 @@ class SimGolf:
         played = jax.device_get(
             kernels.episode(ledger.next_key(), sim, space, policy, np.bool_(audit), self.num_samples)
         )
-        Fault.check_layers(played.faults)
+        Fault.check_layers(played.faults, played.glimpses)
         space.update(state.evidence, played.summaries, played.live, self.num_samples)
         least, mean, largest = played.drawn.astype(np.float64).T
         state.seen[2] = max(state.seen[2], *(largest - least))
@@ -219,8 +219,8 @@ class SimGolf:
         def play(members: np.ndarray) -> np.ndarray:
             ledger.spend("score", batch * sim.horizon)
             policies = dataclasses.replace(blank, params=take(state.members, members))
-            totals, faults = jax.device_get(kernels.returns(ledger.next_key(), sim, policies))
-            Fault.check_layers(faults)
+            totals, *faults = jax.device_get(kernels.returns(ledger.next_key(), sim, policies))
+            Fault.check_layers(*faults)
             return totals.astype(np.float64)
 
         shape = (-(-self.eval_episodes // _BATCH), batch)

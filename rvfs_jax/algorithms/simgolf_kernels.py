@@ -14,7 +14,7 @@ from rvfs_jax.algorithms.simgolf_space import VersionSpace, View, Visit
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.protocol import Simulator, State
-from rvfs_jax.pytrees import PyTree
+from rvfs_jax.pytrees import PyTree, take
 
 STARTS = 1024
 """The start states that optimism is averaged over. They cost no simulator step."""
@@ -28,6 +28,7 @@ class Episode(NamedTuple):
     rewards: Array  # [H]: of the episode's own moves
     drawn: Array  # [H, 3]: the least, the mean and the largest reward among the resets
     faults: Array  # [H] int32
+    glimpses: Array  # [H, ...]: of the state that was stepped
 
 
 def _view(sim: Simulator, state: State) -> View:
@@ -65,29 +66,29 @@ def episode(
         )
         summary = space.at_visit(Visit(layer, here, tested, drawn.reward, after))
         rewards = jnp.stack([drawn.reward.min(), drawn.reward.mean(), drawn.reward.max()])
-        row = Episode(summary, here.live, moved.reward[-1], rewards, moved.fault.max())
+        row = Episode(summary, here.live, moved.reward[-1], rewards, moved.fault.max(), sim.glimpse(state))
         return jax.tree.map(lambda x: x[-1], moved.state), row
 
     return jax.lax.scan(step, sim.init(starting), jnp.arange(sim.horizon, dtype=jnp.int32))[1]
 
 
 @jax.jit
-def returns(key: Array, sim: Simulator, policies: Policy) -> tuple[Array, Array]:
-    """One episode of each of `B` policies, for `B * H` steps: the returns `[B]` and the faults `[H]`.
+def returns(key: Array, sim: Simulator, policies: Policy) -> tuple[Array, Array, Array]:
+    """One episode of each of `B` policies, for `B * H` steps: returns `[B]`, and faults `[H]` with glimpses.
 
     The members are drawn on the host, so this compiles once however the mixture grows.
     """
 
     batch, (starting, moving) = len(jax.tree.leaves(policies.params)[0]), jax.random.split(key)
 
-    def step(states: State, layer: Array) -> tuple[State, tuple[Array, Array]]:
+    def step(states: State, layer: Array) -> tuple[State, tuple[Array, ...]]:
         def act(params: PyTree, state: State) -> Array:
             return dataclasses.replace(policies, params=params)(sim.observe(state), layer, sim.legal(state))
 
         actions = jax.vmap(act)(policies.params, states)
         moved = draw_shared(jax.random.fold_in(moving, layer), sim, states, actions, jnp.arange(batch))
-        return moved.state, (moved.reward, moved.fault.max())
+        return moved.state, (moved.reward, moved.fault.max(), sim.glimpse(take(states, moved.fault.argmax())))
 
     states = jax.vmap(sim.init)(jax.random.split(starting, batch))
-    rewards, faults = jax.lax.scan(step, states, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
-    return rewards.sum(0), faults
+    rewards, faults, glimpses = jax.lax.scan(step, states, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
+    return rewards.sum(0), faults, glimpses

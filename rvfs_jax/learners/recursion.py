@@ -26,7 +26,7 @@ class Rollouts(NamedTuple):
     returns: Array  # [B]
     states: State  # [H, B, ...]
     widths: Array  # [H, B, A]: into the next layer; infinite if that has no core pair yet
-    faults: Array  # [H]
+    faults: Array  # [H, B]
 
 
 @functools.partial(jax.jit, static_argnames="batch")
@@ -62,14 +62,14 @@ def roll_out(
 
         actions, widths, faults = sim.map(look, forks(planning, batch), states)
         moved = draw_shared(moving, sim, states, actions, jnp.arange(batch))
-        rows = put(tuple(out[1:]), layer, (states, widths, jnp.maximum(faults, moved.fault).max()))
+        rows = put(tuple(out[1:]), layer, (states, widths, jnp.maximum(faults, moved.fault)))
         return moved.state, Rollouts(out.returns + moved.reward, *rows)
 
     blank = Rollouts(
         jnp.zeros(batch, jnp.float32),
         jax.tree.map(lambda x: jnp.broadcast_to(x, (sim.horizon, *x.shape)), states),
         jnp.zeros((sim.horizon, batch, sim.num_actions), jnp.float32),
-        jnp.zeros(sim.horizon, jnp.int32),
+        jnp.zeros((sim.horizon, batch), jnp.int32),
     )
     return jax.lax.fori_loop(first, jnp.int32(sim.horizon), step, (states, blank))[1]
 
