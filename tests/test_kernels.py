@@ -10,7 +10,7 @@ from rvfs_jax.kernels.contest import Backups, contest
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.pairs import StepCount, draw_pairs
 from rvfs_jax.protocol import Simulator
-from small_envs import Counted, Drift, Fork, KeepsPaying, Wrapper
+from small_envs import Counted, Fork, KeepsPaying, Wrapper
 
 KEY = jax.random.key(0)
 
@@ -211,7 +211,7 @@ def test_every_public_kernel_lowers_for_an_accelerator(platform):
 @pytest.mark.parametrize("name", ["Linear", "Nearest", "Neural"])
 def test_the_sweep_lowers_for_an_accelerator_with_widths_in_full_precision(name, platform):
     algorithm = rvfs.RVFS(getattr(rvfs.values, name)(), schedule="sweep")
-    learner = rvfs.learner(Drift(), algorithm, max_steps=10**7)
+    learner = rvfs.learner(rvfs_envs.make("lock", horizon=3, distractors=20), algorithm, max_steps=10**7)
     text = _lowered(lambda key: learner.step(key, learner.init(key))[1].return_mean, KEY, platform=platform)
     assert "func.func public @main" in text and "callback" not in text
     if name != "Neural":  # A network's own layers may round; a width's algebra may not.
