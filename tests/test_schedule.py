@@ -4,10 +4,12 @@ import signal
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import rvfs_jax as rvfs
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.schedule import Chooser
+from rvfs_jax.adaptation.schedule import Chooser, beats_random_play
 from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.adaptation.sweep import Sweep
 
@@ -48,6 +50,23 @@ def test_a_small_table_pays_nothing_for_the_choice():
     chosen, swept = (rvfs.train(KEY, Pyramid(), rvfs.RVFS(schedule=name)) for name in (None, "sweep"))
     assert (chosen.schedule, rvfs.evaluate(KEY, Pyramid(), chosen.policy).mean) == ("sweep", 1)
     assert chosen.simulator_steps == swept.simulator_steps
+
+
+class Haze(Chaos):
+    """Action 1 is better by a fifth of the noise."""
+
+    horizon = 1
+
+    def step(self, key, state, action):
+        return state, 0.2 * action + jax.random.normal(key)
+
+
+@pytest.mark.parametrize("action", [0, 1])
+def test_a_lead_over_random_play_is_seen_through_noise(action):
+    ledger = Ledger(KEY, 10**6, 1 << 30, by_phase={"stream": 500_000})
+    sim, unsure = rvfs.Simulator.of(Haze()), rvfs.Score(0.1, 0.1, 100)
+    assert beats_random_play(ledger, sim, lambda *_: action, unsure, 128) == bool(action)
+    assert ledger.steps < 540_000
 
 
 def test_both_schedules_give_a_callback_the_same_keys():

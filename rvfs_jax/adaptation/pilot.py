@@ -77,7 +77,7 @@ def describe(pilot: Pilot) -> str:
     if pilot["basis"] is not None:
         sign = "actions move only {1} of their {0} directions".format(*pilot["basis"].shape)
     apart = f"states lie {pilot['contrast']:.1f} deviations of noise apart"
-    return f"observations do not repeat, {apart}, and {sign}"
+    return f"observations seldom repeat, {apart}, and {sign}"
 
 
 def run_pilot(ledger: Ledger, sim: Simulator, dimension: int) -> Pilot:

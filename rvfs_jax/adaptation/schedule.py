@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rvfs_jax.adaptation import census, hidden, verdict
@@ -30,6 +31,9 @@ _SWEEP_SHARE = 1 / 4
 _RESCUE_SHARE = 1 / 10
 """With no budget, the stream gets this share of a long sweep's steps in which to take the lead."""
 
+_SECOND_LOOK = 1 / 32
+"""Of the steps spent, what each side may play to settle a doubt. A needless turn of the sweep takes half."""
+
 _ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
 
 _CHEAP_TABLE = 10_000
@@ -45,6 +49,21 @@ class _RandomPlay:
 
     def __call__(self, key: Array, state: State, layer: Array) -> Array:
         return jax.random.categorical(key, jnp.where(self.sim.legal(state), 0, -jnp.inf))
+
+
+def beats_random_play(ledger: Ledger, sim: Simulator, policy: Any, score: Score, batch: int) -> bool:
+    """If `score` shows no clear lead and noise may hide one, both play afresh, for longer."""
+    rival = _RandomPlay(sim.for_users())
+    random = Score.of(run_episodes(ledger, sim, rival, batch).returns)
+    if (clear := better(score, random, 1.5)) or not (score.stderr or random.stderr):
+        return clear
+    if not (batches := int(_SECOND_LOOK * min(ledger.steps, ledger.remaining)) // (batch * sim.horizon)):
+        return False
+    own, chance = (
+        Score.of(np.concatenate([run_episodes(ledger, sim, x, batch).returns for _ in range(batches)]))
+        for x in (policy, rival)
+    )
+    return better(own, chance, 2)
 
 
 def _sweep_score(state: dict[str, Any]) -> Score | None:
@@ -189,8 +208,8 @@ class Chooser:
         state["second_chance"], score = False, _stream_score(state)
         if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + score.episodes * sim.horizon:
             return info
-        random = run_episodes(ledger, sim, _RandomPlay(sim.for_users()), score.episodes)
-        if better(self.stream.recent(state["stream"], ledger, sim), Score.of(random.returns), 1.5):
+        policy = self.stream.outcome(stream, ledger, sim).policy
+        if beats_random_play(ledger, sim, policy, self.stream.recent(stream, ledger, sim), score.episodes):
             return info
         state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
         state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)

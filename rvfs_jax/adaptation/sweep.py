@@ -286,7 +286,7 @@ class Searcher:
             if hidden.hides_state(ledger, self.sim, *sources):
                 # That look-alikes turned up among so few states also shows that observations repeat.
                 pilot["hidden"], pilot["exact"], pilot["fixed_start"] = True, True, False
-                return "Backups are averaged over the states that look alike."
+                return "Different states proved to look alike, so backups are averaged over them."
         if plan.exact and plan.fixed_start and rounds.starts_held(now, learner) > 1:
             pilot["fixed_start"] = False
             return "A rare start state turned up, so more episodes are played."
@@ -444,9 +444,13 @@ class Searcher:
     def out_of_steps(self) -> tuple[Status, str]:
         if self.state["best"] and not self.state["best"]["issue"]:
             return Status.CONVERGED, verdict.passed(*self.state["best"]["draws"])
+        capped = (
+            self.sweep.settings.core_size and self.state["best"] and self.state["best"]["issue"] == "full"
+        )
+        remedy = verdict.REMEDIES["full"] if capped else "Raise max_steps (--max-steps)."
         return Status.STEP_BUDGET, (
             f"The run did not converge: its next round would pass the budget of {self.ledger.max_steps:,} "
-            "simulator steps. Raise max_steps (--max-steps)."
+            f"simulator steps. {remedy}"
         )
 
     def compare_planner(self) -> None:

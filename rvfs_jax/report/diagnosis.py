@@ -38,9 +38,9 @@ class Advice(NamedTuple):
 
 
 def _raise(cause: str, setting: str, value: int) -> Advice:
-    return Advice(
-        cause, setting, value, f"Raise {setting} to {value:,} (--{setting.replace('_', '-')} {value})."
-    )
+    flag = f"--{setting.replace('_', '-')} {value}"
+    how = "resume" if setting == "max_steps" else "train again in a new folder"
+    return Advice(cause, setting, value, f"Raise {setting} to {value:,} ({flag}), and {how}.")
 
 
 def layers_text(layers: Sequence[int]) -> str:

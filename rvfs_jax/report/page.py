@@ -19,7 +19,7 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>rvfs report</title>
 <style>
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem;
        color: #222; background: #fff }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { text-align: left; padding: .25rem 1rem .25rem 0; border-bottom: 1px solid #ddd }
@@ -53,7 +53,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def _score(result: dict[str, Any], prefix: str) -> str:
     mean, stderr = result.get(f"{prefix}return_mean"), result.get(f"{prefix}return_stderr")
-    return "" if mean is None else f"{mean:.4g}" if stderr is None else f"{mean:.4g} ± {stderr:.2g}"
+    return "" if mean is None else f"{mean:.4g}" if stderr is None else f"{mean:.4g}\xa0±\xa0{stderr:.2g}"
 
 
 def _row(label: str, run: StoredRun) -> list[str]:
@@ -129,7 +129,12 @@ def write(path: Path, groups: Groups) -> list[Path]:
         _tag("h2", "Diagnosis"),
         _tag("p", "Of the round whose policy was returned."),
         *(
-            _diagnosis(label, run, len(runs) <= 4 or bool(run.result and run.result.get("warnings")))
+            _diagnosis(
+                label,
+                run,
+                any(run is group[0] for group in groups.values())
+                or bool(run.result and run.result.get("warnings")),
+            )
             for label, run in runs
         ),
         _tag("h2", "Plots"),

@@ -20,9 +20,6 @@ from rvfs_jax.pytrees import Bundle
 
 _BATCH_BYTES, _HOST_BATCH_STEPS = 1 << 28, 2048
 
-_HURRIED_BYTES = 1 << 26
-"""After a signal, the one batch that is played reads no more than this, which takes a CPU a second or two."""
-
 
 def evaluate(key: Array, env: Environment, policy: Any, episodes: int = 1000) -> Score:
     """The mean return of `policy` on fresh episodes, with its standard error.
@@ -60,8 +57,6 @@ def score_until(key: Array, env: Environment, policy: Any, episodes: int, stop: 
     most = int(np.clip(_BATCH_BYTES // (draws * max(step_bytes, 4096)), 1, 4096))
     if getattr(env, "host", False):
         most = min(most, max(_HOST_BATCH_STEPS // (draws * sim.horizon), 2))
-    if stop.is_set() and jax.process_count() == 1:
-        most = min(most, max(_HURRIED_BYTES // (draws * step_bytes * sim.horizon), 2))
     batches = -(-episodes // most)
     returns, masked = [], False
     for index in range(batches):

@@ -86,7 +86,10 @@ def read_runs(path: Path) -> list[StoredRun]:
     """The run in `path`, or the runs of its seeds."""
     folders = [folder for folder in (path, *_seed_folders(path)) if (folder / RECORD).is_file()]
     if not folders:
-        raise ValueError(f"{path} is not a run folder: it has no {RECORD}. Give the --out of `rvfs train`.")
+        raise ValueError(
+            f"{path} is not a run folder: it has no {RECORD}. "
+            "Give the --out of `rvfs train`, or the folder of one value of a study."
+        )
     runs = []
     for folder in folders:
         record, metrics = _read_record(folder), folder / METRICS

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 import threading
 import time
 import warnings
@@ -20,7 +21,7 @@ from jax import Array
 
 from rvfs_jax.adaptation import background
 from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
-from rvfs_jax.adaptation.scoring import SHORTFALL, shortfall
+from rvfs_jax.adaptation.scoring import SHORTFALL, Score, returned_round, shortfall
 from rvfs_jax.callbacks import own_errors
 from rvfs_jax.checks import check_start
 from rvfs_jax.protocol import Simulator, SimulatorError
@@ -39,8 +40,8 @@ _MOST_STEPS = 10**12
 _WORK_PER_CHECKPOINT = 20
 """A large state is saved less often, so that saving takes at most one part in this many of the time."""
 
-_GRACE_SECONDS = 2.0
-"""How long after a signal a step on a host simulator may still end. Most do, and then no work is lost."""
+_GRACE_SECONDS = 2.5
+"""How long after a signal a step on a host simulator may still end, and then the final score."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -339,8 +340,29 @@ class Run:
         self.warnings.append(message)
         warnings.warn(message, stacklevel=2)
 
+    def _scores(self, policy: Any, planner: Any) -> tuple[Score | None, Score | None]:
+        """Those that follow training. After a signal they get a few seconds."""
+        job, score, planned = self.job, None, None
+
+        def soon(scorer: Callable[..., Score | None], *args: Any) -> Score | None:
+            work = functools.partial(scorer, self.key, job.env, *args, job.stop)
+            return background.wait_for([work], _GRACE_SECONDS)[0]
+
+        if job.scores == "none":
+            return None, None
+        with contextlib.suppress(background.InterruptedStepError):
+            score = soon(final_score.score_policy, policy, job.episodes)
+            if job.scores == "both" and planner is not None and not devices.any_process(job.stop.is_set()):
+                planned = soon(final_score.score_planner, planner)
+        if score is None:
+            last = returned_round(self.now.rounds)
+            mean, stderr = (last.get(name, math.nan) for name in ("return_mean", "return_stderr"))
+            score = Score(mean, stderr, last.get("episodes", 0))
+            self.warnings.append("A signal cut scoring short, so the score is the one from training, if any.")
+        return score, planned
+
     def _finish(self) -> Result:
-        job, now, folder = self.job, self.now, self.folder
+        now, folder = self.now, self.folder
         outcome = self._outcome()
         policy, best, planner = outcome.policy, outcome.best_policy, outcome.planner
         self._charge("setup")
@@ -359,11 +381,7 @@ class Run:
                 for name, held in ((POLICY, policy), (BEST_POLICY, best)):
                     if held is not None and not (finished and storage.is_whole(folder.path / name)):
                         storage.save(folder.path / name, held)
-        score = planner_score = None
-        if job.scores != "none":
-            score = final_score.score_policy(self.key, job.env, policy, job.episodes, job.stop)
-            if job.scores == "both" and planner is not None and not devices.any_process(job.stop.is_set()):
-                planner_score = final_score.score_planner(self.key, job.env, planner, job.stop)
+        score, planner_score = self._scores(policy, planner)
         gap = shortfall(score, planner_score) if score and planner_score and best is None else None
         # The algorithm may have made the same comparison, on fewer episodes.
         late = [w for w in outcome.warnings if not (gap and w.startswith(SHORTFALL))] + ([gap] if gap else [])

@@ -32,7 +32,9 @@ class Progress(NamedTuple):
             f"{place}, {self.core_pairs:,} core pairs, "
             f"{self.simulator_steps:,} steps, {self.steps_per_second:,.0f} steps/s"
         )
-        return line if self.last_round is None else f"{line}, return {self.last_round['return_mean']:.4g}"
+        if (last := self.last_round) is None:
+            return line
+        return f"{line}, return {last['return_mean']:.4g} +/- {last['return_stderr']:.2g}"
 
 
 class Throttled:

@@ -21,7 +21,7 @@ _SHOWN = {
     "backup_error": "backup error",
     "simulator_steps": "steps",
     "steps_to_solve": "to solve",
-    "warm_seconds": "seconds",
+    "warm_seconds": "warm seconds",
     "compile_seconds": "compiling",
     "memory_bytes": "bytes",
 }
@@ -80,11 +80,13 @@ def _mean(rows: Sequence[Row], name: str) -> str:
 
 
 def _returns(rows: Sequence[Row]) -> str:
-    """The standard error is over the seeds, or for one seed over its episodes."""
+    """The standard error is over the seeds, and at least what their episodes leave."""
     if not (scored := [row for row in rows if row["return_mean"] is not None]):
         return ""
     means = [row["return_mean"] for row in scored]
-    error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else scored[0]["return_stderr"]
+    error = math.hypot(*(row["return_stderr"] for row in scored)) / len(scored)
+    if len(means) > 1:
+        error = max(error, statistics.stdev(means) / math.sqrt(len(means)))
     return f"{statistics.fmean(means):.5g} +/- {error:.2g}"
 
 
