@@ -30,6 +30,10 @@ TASKS = SUITE | {
     "random-mdp": lambda: rvfs_envs.make("random-mdp", 10),
     "noisy lock": lambda: rvfs_envs.make("lock", 30, distractors=50),
     "exo-lock": lambda: rvfs_envs.make("exo-lock", 10, bits=100, stochastic=True),
+    "random-mdp, 16 actions": lambda: rvfs_envs.make("random-mdp", 5, num_actions=16),
+    "low-rank-mdp": lambda: rvfs_envs.make("low-rank-mdp"),
+    "block-mdp": lambda: rvfs_envs.make("block-mdp"),
+    "stochastic deep-sea": lambda: rvfs_envs.make("deep-sea", 10, stochastic=True),
 }
 
 
@@ -62,8 +66,9 @@ def task_rows(name: str, rules: list[str], seeds: int, kind: str) -> list[study.
 def main(argv: list[str] | None = None) -> None:
     parser = study.options(__doc__)
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     args = parser.parse_args(argv)
-    tasks = [(name, list(RULES), 3, args.key_kind) for name in TASKS]
+    tasks = [(name, list(RULES), 3, args.key_kind) for name in args.tasks]
     if args.quick:
         rows = task_rows("hashed-chain", list(RULES), 1, args.key_kind)
     else:
