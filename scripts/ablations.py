@@ -20,7 +20,6 @@ from suite import SUITE
 
 RULES = {
     "a first round of at least 30,000 steps": (plans, "_FIRST_ROUND", 0),
-    "more draws for backups in doubt": (plans, "_CONTESTED", 1),
     "the audit of a deterministic simulator": (rounds, "_audit", lambda *_: False),
     "3% of width tests may fail": (verdict, "_RARE_FAILURES", 0),
     "a turn for rival classes": (Choice, "_asdict", lambda c: dict(name=c[0], trusted=c[1], eager=False)),
@@ -32,8 +31,6 @@ TASKS = SUITE | {
     "exo-lock": lambda: rvfs_envs.make("exo-lock", 10, bits=100, stochastic=True),
     "random-mdp, 16 actions": lambda: rvfs_envs.make("random-mdp", 5, num_actions=16),
     "low-rank-mdp": lambda: rvfs_envs.make("low-rank-mdp"),
-    "block-mdp": lambda: rvfs_envs.make("block-mdp"),
-    "stochastic deep-sea": lambda: rvfs_envs.make("deep-sea", 10, stochastic=True),
 }
 
 

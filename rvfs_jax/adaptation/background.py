@@ -41,17 +41,22 @@ def with_jax_settings(work: Callable[[], T]) -> Callable[[], T]:
 
 
 def wait_for(works: Iterable[Callable[[], T]], grace: float = 0.0) -> list[T]:
-    """Do these side by side. After a signal and `grace` seconds, leave them to end unheeded."""
-    stop, pool = STOP.get(), concurrent.futures.ThreadPoolExecutor(8, helper_name())
-    futures = [pool.submit(with_jax_settings(work)) for work in works]
-    pool.shutdown(wait=False)
-    while concurrent.futures.wait(futures, 0.5).not_done:
-        if stop and stop.is_set() and concurrent.futures.wait(futures, grace).not_done:
-            raise InterruptedStepError
+    """Do these in turn on another thread. After a signal and `grace` seconds, leave it to end unheeded."""
+    stop, pool = STOP.get(), concurrent.futures.ThreadPoolExecutor(1, helper_name())
+    try:
+        futures = [pool.submit(with_jax_settings(work)) for work in works]
+        while concurrent.futures.wait(futures, 0.5).not_done:
+            if stop and stop.is_set() and concurrent.futures.wait(futures, grace).not_done:
+                raise InterruptedStepError
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
     return [future.result() for future in futures]
 
 
 def prepare(*calls: tuple[Any, ...]) -> None:
-    """Compile each `(jitted function, *arguments)` while the next is traced. JAX keeps the results."""
+    """Compile each `(jitted function, *arguments)` while the next is traced. JAX keeps the results.
+
+    XLA uses several cores for each, so compiling them side by side takes more memory and no less time.
+    """
     if STOP.get() is not None:
         wait_for(function.lower(*arguments).compile for function, *arguments in calls)

@@ -24,9 +24,6 @@ _FIRST_ROUND_ENTRIES = 1 << 27
 _TABLE_STATES, _TABLE_DRAWS = 128, 32
 """What a table of a random simulator begins with. A deterministic one, being cheap, gets twice the states."""
 
-_CONTESTED = 4
-"""A backup whose rank is in doubt gets up to this many times the draws of the others."""
-
 _MOST_DRAWS, _MOST_EPISODES = 1 << 20, 1 << 15
 
 _FIRST_SHARE = 0.7
@@ -69,7 +66,7 @@ def usual_plan(recipe: Recipe, settings: Settings, exact: bool, whole: bool, det
         core_size=recipe.core_size,
         draws=recipe.draws,
         least=least,
-        most=least * (_CONTESTED if exact and not (deterministic or settings.num_samples) else 1),
+        most=least,
         clone_episodes=settings.clone_episodes or recipe.episodes,
         epsilon=settings.epsilon,
         resolution=0.0 if whole else _RESOLUTION * settings.epsilon,
@@ -109,7 +106,7 @@ def first_plan(recipe: Recipe, pilot: Pilot, settings: Settings, ledger: Ledger,
         shared=plan.shared and not vast,
         states=min(states, recipe.core_size),
         least=least,
-        most=least * (plan.most // plan.least),
+        most=least,
         clone_episodes=settings.clone_episodes or (8 if one_path else recipe.episodes),
         fixed_start=pilot["fixed_start"],
         hidden=hidden,
@@ -128,9 +125,7 @@ def _within_budget(plan: Plan, problem: Problem, steps: int) -> Plan:
     while least > DRAWS and 32 * least > each:
         least //= 2
     states = int(np.clip(each // least, min(2, plan.states), plan.states))
-    return dataclasses.replace(
-        plan, states=states, least=least, most=plan.most if least == plan.least else least
-    )
+    return dataclasses.replace(plan, states=states, least=least, most=least)
 
 
 def next_plan(
@@ -143,7 +138,7 @@ def next_plan(
         if plan.exact and not settings.num_samples:
             least = min(plan.least, max(plan.least // 8, 16 if plan.shared else 8))
             cost = cost * least // plan.least
-            plan = dataclasses.replace(plan, least=least, most=min(plan.most, _CONTESTED * least))
+            plan = dataclasses.replace(plan, least=least, most=least)
     elif plan.deterministic:
         missed = issue == "wide" and plan.resolution  # More states also bring more starts to choose among.
         options = [(2 if plan.held > plan.states or missed else 1, 1)]
@@ -163,15 +158,14 @@ def next_plan(
 
 
 def _grown(plan: Plan, settings: Settings, states: int, draws: int) -> Plan:
-    least, most = plan.least, plan.most
+    least = plan.least
     if draws > 1 and not plan.deterministic and not settings.num_samples:
         least = min(power_below(max(least, DRAWS) * draws), _MOST_DRAWS)
-        most = _CONTESTED * least
     return dataclasses.replace(
         plan,
         states=max(min(plan.states * states, plan.core_size), plan.states),
         least=least,
-        most=most,
+        most=least,
         clone_episodes=settings.clone_episodes or min(plan.clone_episodes * min(states, 2), _MOST_EPISODES),
         first=False,
         sharper=True,

@@ -207,7 +207,7 @@ def _call(
 
 
 def _compile(now: Round, learner: Learner) -> None:
-    """Compile the round's passes side by side. A table's first goes alone, as it may show the plan wrong."""
+    """Compile all the round's passes. A table's first goes alone, as it may show the plan wrong."""
     sim, shapes, phases = learner.sim, learner.shapes, now["phases"]
     if phases[0] != "forward" and not (shapes.exact and phases[0] == "backward"):
         return

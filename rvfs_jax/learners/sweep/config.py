@@ -39,7 +39,7 @@ class Plan:
     core_size: int  # the most that a core set may ever hold
     draws: int  # for each pair in the width test, where observations are noisy
     least: int  # draws for every backup
-    most: int  # draws for a backup whose rank is in doubt
+    most: int  # draws for a backup whose rank is in doubt; only RVFS-exo gives it more
     clone_episodes: int
     epsilon: float
     resolution: float  # scaled states this close count as one
