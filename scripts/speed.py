@@ -8,7 +8,7 @@ devices  four devices against one
 seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
 host     MiniGrid and Pong through their adapter, beside their bare `step`
 study    `rvfs scale` of 4 points and 8 seeds against 32 commands, with the compilation cache cold
-loop     memory over 100 new environment objects
+loop     memory over 30 new environment objects
 many     64 seeds of `lock`, H = 100
 """
 
@@ -304,12 +304,12 @@ def loop(args: argparse.Namespace) -> list[study.Row]:
     rows, inner = [], rvfs_envs.make("deep-sea", 3)
     members = {name: getattr(inner, name) for name in ("horizon", "num_actions", "init", "step", "observe")}
     study.print_row("Environments", "Resident MiB", "Memory maps", head=True)
-    for count in range(1, 3 if args.quick else 101):
+    for count in range(1, 3 if args.quick else 31):
         rvfs.train(jax.random.key(0, impl=args.key_kind), type("Plain", (), members)(), max_steps=5000)
         pages, maps = (Path("/proc/self", name).read_text() for name in ("statm", "maps"))
         mib = int(pages.split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
         rows.append({"environments": count, "mib": mib, "maps": maps.count("\n")})
-        if count % 9 == 0:  # Caches are cleared after every three.
+        if count % 6 == 0:  # Caches are cleared after every three.
             study.print_row(*rows[-1].values())
     return rows
 

@@ -12,6 +12,7 @@ import pytest
 
 import rvfs_jax as rvfs
 from rvfs_envs import GymnasiumAdapter, GymnaxAdapter, make
+from rvfs_envs.adapters import _callback
 from test_envs_support import assert_mean, keys
 
 gym = pytest.importorskip("gymnasium")
@@ -333,3 +334,16 @@ def test_atari_draws_sticky_actions_afresh_after_a_restore():
     still = np.asarray(env.step(KEY, env.step(KEY, state, 0)[0], 0)[0].observation)
     assert_mean((after == still).all(1), 0.25)
     np.testing.assert_array_equal(after, jax.vmap(two_frames)(keys(400)[::-1])[::-1])
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only there does the callback hold XLA's thread")
+def test_a_callback_never_waits_for_jax():
+    """Reading a JAX array in a callback can need the very thread that runs it. Pong hung so, on one core."""
+    seen = []
+
+    def double(x):
+        seen.append((type(x), x.shape))
+        return 2 * x
+
+    doubled = jax.jit(jax.vmap(lambda x: _callback.call(double, jax.ShapeDtypeStruct((), x.dtype), x)))
+    assert doubled(np.arange(3)).tolist() == [0, 2, 4] and seen == [(np.ndarray, (3,))]

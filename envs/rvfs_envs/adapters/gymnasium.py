@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import _grid, _toy_text
+from rvfs_envs.adapters import _callback, _grid, _toy_text
 from rvfs_envs.adapters._common import AdapterState, choose_horizon, construct, keywords
 
 if TYPE_CHECKING:
@@ -120,14 +120,14 @@ class GymnasiumAdapter:
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
 
     def init(self, key: jax.Array) -> AdapterState:
-        return jax.pure_callback(self._reset_batch, self._shapes, _seed(key), vmap_method="broadcast_all")[0]
+        if isinstance(seed := _seed(key), jax.core.Tracer):
+            return _callback.call(self._reset_batch, self._shapes, seed)[0]
+        return jax.tree.map(jnp.asarray, self._reset_batch(seed)[0])
 
     def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
         inputs = _seed(key), state.inner, _grid.index_of(action, self.action_points), state.done
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
-            after, reward = jax.pure_callback(
-                self._step_batch, self._shapes, *inputs, vmap_method="broadcast_all"
-            )
+            after, reward = _callback.call(self._step_batch, self._shapes, *inputs)
         else:  # With no callback between, the simulator's own exception reaches the caller.
             after, reward = jax.tree.map(jnp.asarray, self._step_batch(*inputs))
         return jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, after), reward
