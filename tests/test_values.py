@@ -89,6 +89,16 @@ def test_nearest_neighbours_equal_brute_force(rows, dimension):
     )
 
 
+@pytest.mark.parametrize("resolution", [0.0, 0.1])
+def test_nearest_interpolates_between_noiseless_states_at_any_resolution(resolution):
+    family, x = values.Nearest(2), jnp.array([0.0, 1.0]).reshape(2, 1, 1)
+    candidates = Candidates(x, jnp.ones((2, 1), bool), resolution=resolution)
+    frame = family.select(KEY, candidates, 2, 2, None).frame
+    params = family.fit(KEY, Regression.of(x, x[..., 0])._replace(frame=frame))
+    # The weights are the inverse squared distances, 81 to 1.
+    assert family.predict(params, jnp.array([0.1])) == pytest.approx(1 / 82, rel=1e-4)
+
+
 def test_nearest_is_a_table_on_ids_that_float32_cannot_tell_apart():
     family, ids = values.Nearest(), jnp.array([2**30, 2**30 + 1, 5, -(2**31) + 1], jnp.int32)
     x = jax.vmap(family.features)(ids)

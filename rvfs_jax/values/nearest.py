@@ -95,10 +95,11 @@ class Nearest:
         points = jnp.where(mask[:, None], neighbours.scaled(frame, features), 0)
         grouped = points.reshape(pairs, draws, -1)
         noise = _noise(*_nearest_siblings(grouped, candidates.live)) if draws > 1 else neighbours.SAME
-        frame["noise"] = noise + jnp.float32(candidates.resolution) ** 2
-        frame["unit"] = frame["noise"] * (PASS / jnp.float32(candidates.passing)) ** 2
-        cover = neighbours.farthest(points, mask, capacity, limit, frame["noise"], limit // 4 * (draws > 1))
-        full = cover.gaps.max() > frame["noise"]
+        # The resolution stays out of the noise: a state that is merely close has a value of its own.
+        frame["noise"], enough = jnp.float32(noise), noise + jnp.float32(candidates.resolution) ** 2
+        frame["unit"] = enough * (PASS / jnp.float32(candidates.passing)) ** 2
+        cover = neighbours.farthest(points, mask, capacity, limit, enough, limit // 4 * (draws > 1))
+        full = cover.gaps.max() > enough
         if draws == 1:
             return Selection(cover.centres, cover.size, full, frame)
         size = jnp.minimum(limit, mask.sum(dtype=jnp.int32))
