@@ -153,8 +153,8 @@ def test_a_full_pool_trades_draws_for_states():
 
 def test_a_class_that_sees_nothing_does_not_converge():
     env = rvfs_envs.make("lock", horizon=4, negate=True)
-    result = rvfs.train(KEY, env, rvfs.RVFS(rvfs.values.Linear()), max_steps=60_000)
-    assert result.status != "converged" and result.rounds[0]["failed"] == "blind"
+    result = rvfs.train(KEY, env, rvfs.RVFS(rvfs.values.Linear(), max_rounds=2))
+    assert result.status != "converged" and [found["failed"] for found in result.rounds] == ["blind"] * 2
     assert score(env, result.policy) < 0.5
 
 

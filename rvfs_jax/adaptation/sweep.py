@@ -300,10 +300,12 @@ class Searcher:
         score, compared = Score.of(returns), now["played"]["live"].shape[1]
         blind = not plan.exact and pilot["moves"] and self.sim.horizon > 1
         if blind:
+            # Even a blind class's cover has one member, which joins those that earlier rounds left.
+            last = attempt["lasting"] if attempt["issue"] == "blind" and not plan.first else None
             sees = (
                 attempt["trusted"]
                 if self.recipe(attempt["name"]).problem.pointwise
-                else found.core_pairs[1] > 1
+                else found.core_pairs[1] > 1 + (last["core"]["core/size"][1] if last else 0)
             )
             proved = self.state["active"] > 0 and score.mean > pilot["random_return"] + span(pilot) / 2
             blind = not (sees or (proved and verdict.is_flawless(pilot, plan.epsilon, score)))
