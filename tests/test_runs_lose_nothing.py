@@ -176,7 +176,8 @@ def test_a_bad_number_gets_one_message_with_a_value_that_works(flags, message, c
     assert message in said and said.count("\n") == 1
 
 
-def test_environments_that_were_dropped_are_let_go(monkeypatch):
+@pytest.mark.parametrize("algorithm", [HillClimb(1), rvfs.RVFS(schedule="sweep", max_rounds=1)])
+def test_environments_that_were_dropped_are_let_go(monkeypatch, algorithm):
     class Plain:
         horizon, num_actions = 3, 2
         init, step, observe, prize = Bandits.init, Bandits.step, Bandits.observe, 1.0
@@ -184,9 +185,9 @@ def test_environments_that_were_dropped_are_let_go(monkeypatch):
     monkeypatch.setattr(caches, "_trained", {})
     monkeypatch.setattr(caches, "_in_use", 0)
     held = []
-    for _ in range(4):
+    for each in (algorithm, *[HillClimb(1)] * 3):
         held.append(weakref.ref(env := Plain()))
-        climb(env=env, algorithm=HillClimb(1))
+        climb(env=env, algorithm=each)
     gc.collect()
     assert [ref() is None for ref in held] == [True, True, True, False]
 

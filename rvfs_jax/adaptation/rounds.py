@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import background, hidden
+from rvfs_jax.adaptation import background, donation, hidden
 from rvfs_jax.adaptation.base import Ledger, OutOfStepsError
 from rvfs_jax.adaptation.scoring import run_episodes
 from rvfs_jax.checks import TooLargeError
@@ -72,7 +72,7 @@ def _pass(name: str) -> Any:
         return getattr(learner, name)(key, state, stretch, *rest)
 
     call.__name__ = name
-    return jax.jit(call, donate_argnames="state")
+    return call
 
 
 _PASSES = {
@@ -203,7 +203,7 @@ def _call(
     """A pass, and its arguments."""
     stretch = stretch if name == "forward" else stretch._replace(until_full=None)
     rest = {"forward": [now["fitted"]], "verify": [played]}.get(name, [])
-    return _PASSES[name], key, learner, state, stretch, *rest
+    return donation.call_of(_PASSES[name], key, learner, state, stretch, *rest)
 
 
 def _compile(now: Round, learner: Learner) -> None:

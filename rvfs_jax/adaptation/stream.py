@@ -7,7 +7,6 @@ of arrays by name, so a checkpoint depends on no Python class.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import background, hidden
+from rvfs_jax.adaptation import background, donation, hidden
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
 from rvfs_jax.adaptation.scoring import Score, metrics, rescored, run_episodes
 from rvfs_jax.learners import stream
@@ -42,7 +41,6 @@ _CHUNK_WORK, _MOST_ITERATIONS = 1 << 24, 32
 """A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
 
 
-@functools.partial(jax.jit, donate_argnames="state")
 def _chunk(key: Array, learner: stream.Learner, state: stream.State, count: Array) -> Any:
     """Up to `count` iterations, fewer after a fault. Keys follow the iteration, however chunks fall."""
 
@@ -165,8 +163,9 @@ class Stream:
             1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, min(due, _MOST_ITERATIONS)))
         )
         now = sim.replicated(now._replace(period=jnp.array([state["period"]["first"], end], jnp.int32)))
-        background.prepare((_chunk, state["key"], learner, now, np.int32(count)))
-        now, fault = _chunk(state["key"], learner, now, np.int32(count))
+        chunk, *arguments = donation.call_of(_chunk, state["key"], learner, now, np.int32(count))
+        background.prepare((chunk, *arguments))
+        now, fault = chunk(*arguments)
         iteration, (code, layer, glimpse), size = jax.device_get((now.iteration, fault, now.core.size))
         ledger.spend("stream", (int(iteration) - state["iteration"]) * batch)
         state["arrays"], state["iteration"] = by_name(now), int(iteration)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from rvfs_jax.adaptation import donation
 from rvfs_jax.pytrees import Bundle
 
 _ROOM = 12
@@ -29,6 +30,7 @@ def make_room_for(env: Any) -> None:
         return
     if sum(weight for weight, _ in _trained.values()) >= _ROOM + 2 * _in_use:
         jax.clear_caches()
+        donation.forget()
         gc.collect()
         for dropped in [other for other, (_, held) in _trained.items() if held() is None]:
             del _trained[dropped]
