@@ -19,7 +19,7 @@ from rvfs_jax.pytrees import PyTree
 @functools.cache
 def _jitted(function: Callable[..., Any], structure: Any) -> Any:
     def call(key: Array, leaves: list[Array], state: PyTree, *rest: PyTree) -> Any:
-        return function(key, structure.unflatten(leaves), state, *rest)
+        return function(structure.unflatten(leaves), key, state, *rest)
 
     call.__name__ = function.__name__
     return jax.jit(call, donate_argnames="state")
@@ -28,7 +28,7 @@ def _jitted(function: Callable[..., Any], structure: Any) -> Any:
 def call_of(
     function: Callable[..., Any], key: Array, learner: PyTree, state: PyTree, *rest: PyTree
 ) -> tuple[Any, ...]:
-    """`function(key, learner, state, *rest)`, as a jitted function followed by its arguments."""
+    """`function(learner, key, state, *rest)`, as a jitted function followed by its arguments."""
     leaves, structure = jax.tree.flatten(learner)
     return _jitted(function, structure), key, leaves, state, *rest
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 import jax
@@ -65,21 +66,11 @@ class Round(TypedDict):
     audits: int  # how many more times each pair has been drawn
 
 
-def _pass(name: str) -> Any:
-    def call(
-        key: Array, learner: Learner, state: State, stretch: Stretch, *rest: PyTree
-    ) -> tuple[State, Array]:
-        return getattr(learner, name)(key, state, stretch, *rest)
-
-    call.__name__ = name
-    return call
-
-
-_PASSES = {
-    "forward": _pass("test"),
-    "backward": _pass("fit"),
-    "clone": _pass("clone"),
-    "verify": _pass("verify"),
+_PASSES: dict[str, Callable[..., tuple[State, Array]]] = {
+    "forward": Learner.test,
+    "backward": Learner.fit,
+    "clone": Learner.clone,
+    "verify": Learner.verify,
 }
 
 

@@ -41,7 +41,7 @@ _CHUNK_WORK, _MOST_ITERATIONS = 1 << 24, 32
 """A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
 
 
-def _chunk(key: Array, learner: stream.Learner, state: stream.State, count: Array) -> Any:
+def _chunk(learner: stream.Learner, key: Array, state: stream.State, count: Array) -> Any:
     """Up to `count` iterations, fewer after a fault. Keys follow the iteration, however chunks fall."""
 
     def step(carry: tuple[stream.State, Any]) -> tuple[stream.State, Any]:
