@@ -3,6 +3,7 @@
 from rvfs_jax import kernels, policies, theory, values
 from rvfs_jax.adaptation.base import Status
 from rvfs_jax.adaptation.scoring import Score
+from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.simgolf import SimGolf
@@ -38,6 +39,7 @@ __all__ = [
     "SimulatorError",
     "Stacked",
     "Status",
+    "Stream",
     "Study",
     "backup",
     "check_env",

@@ -41,6 +41,16 @@ def check_count(
         raise ValueError(f"{name} is {shown}, past the limit of {most:,}. Use a smaller one{such}.")
 
 
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_epsilon(epsilon: Any) -> None:
+    if not isinstance(epsilon, numbers.Real) or not 0 < float(epsilon) < 1:
+        raise ValueError(f"epsilon is a share of the range of returns, between 0 and 1, not {epsilon!r}.")
+
+
 def refuse_tracing(function: str, *arguments: Any, instead: str = "rvfs.learner") -> None:
     """Raise under `jit`, `vmap`, `scan` or `grad`. Under `jit`, even a constant is traced."""
     if any(isinstance(x, jax.core.Tracer) for x in (*jax.tree.leaves(arguments), jax.lax.neg(np.int32(0)))):

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rvfs_jax.features import scramble
+
 Scales = dict[str, Array]
 """By entry of a vector or channel of a grid: `mean`, `variance` and `span` of late, `low` and `high` ever."""
 
@@ -22,6 +24,13 @@ _MOST_IN_A_TABLE = 256
 
 _SYMBOLS = 16
 """The kinds of cell that a grid of integers can tell apart exactly."""
+
+
+_KNOTS, _MOST_RANKED, _MOST_IDS = 16, 512, 16
+"""A vector of up to the second size is also read by rank, among this many quantiles. See `ranks`."""
+
+_LARGEST = 1e15
+"""A reading beyond this is measured as this, so that sums of its square stay finite."""
 
 
 def arrange(leaf: Array) -> Array:
@@ -42,7 +51,7 @@ def blank_scales(leaf: Array) -> Scales:
 
 def measure(scales: Scales, leaves: Array, rate: Array) -> Scales:
     """Move the mean and variance by `rate` toward those of a batch of leaves, and widen the range."""
-    x = jax.vmap(arrange)(leaves).astype(jnp.float32)
+    x = jax.vmap(arrange)(leaves).astype(jnp.float32).clip(-_LARGEST, _LARGEST)
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     mean, low, high = x.mean(0), x.min(0), x.max(0)
     span = jnp.where(high > low, scales["span"] + rate * (high - low - scales["span"]), scales["span"])
@@ -66,12 +75,54 @@ def encode(scales: Scales, leaf: Array) -> Array:
     x = (
         (leaf.astype(jnp.float32) - scales["mean"]) / jnp.where((span > 0) & (unit > 0), unit, jnp.inf)
     ).clip(-8, 8)
-    symbols = _SYMBOLS if leaf.ndim == 3 else min(max(128 // max(leaf.size, 1), 8), 128)
+    symbols = _symbols(leaf)
     if jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.size * symbols <= 1 << 16:
         hot = jax.nn.one_hot(leaf.astype(jnp.int32) % symbols, symbols, dtype=jnp.float32)
         hot *= (2.0 if leaf.ndim == 3 else 0.5) * (span < symbols)[:, None]
         x = jnp.concatenate([x, hot.reshape(*leaf.shape[:-1], -1)], -1)
     return _patches(x) if x.ndim == 3 else x
+
+
+def blank_knots(leaf: Array) -> Array:
+    """`[knots, n]` quantiles for each entry of a vector that is read by rank; else `n` is 0."""
+    leaf = arrange(leaf)
+    ranked = (
+        leaf.size <= _MOST_RANKED
+        and leaf.dtype != bool
+        and (leaf.ndim == 1 or jnp.issubdtype(leaf.dtype, jnp.floating))
+    )
+    return jnp.zeros((_KNOTS, leaf.size * ranked), jnp.float32)
+
+
+def follow_knots(knots: Array, leaves: Array, rate: Array) -> Array:
+    """Move the quantiles by `rate` toward those of a few of a batch of leaves."""
+    if not knots.size:
+        return knots
+    # A prime stride visits all walkers and times alike.
+    x = leaves[jnp.arange(3 * _KNOTS) * 149 % len(leaves)].reshape(3 * _KNOTS, -1).astype(jnp.float32)
+    return knots + rate * (jnp.sort(x.clip(-1e37, 1e37), 0)[1::3] - knots)
+
+
+def ranks(knots: Array, scales: Scales, leaf: Array) -> Array:
+    """What `encode` loses where a few readings are far from the rest, as a vector that may be empty.
+
+    Each entry comes as its rank, which no heavy tail or sentinel can squeeze. A few integers whose range is
+    too wide for a one-hot also come as the bits of a hash, in case they are ids.
+    """
+    if not knots.size:
+        return jnp.zeros(0, jnp.float32)
+    x, gaps = leaf.ravel().astype(jnp.float32), knots[1:] - knots[:-1]
+    passed = jnp.where(gaps > 0, ((x - knots[:-1]) / gaps).clip(0, 1), (1 + jnp.sign(x - knots[:-1])) / 2)
+    parts = [3 * (passed.mean(0) - 0.5)]
+    if jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.size <= _MOST_IDS:
+        bits = scramble(leaf.reshape(-1, 1).astype(jnp.uint32) + 1) >> jnp.arange(16, dtype=jnp.uint32) & 1
+        wide = scales["high"] - scales["low"] >= _symbols(leaf.ravel())
+        parts.append((wide[:, None] * (bits.astype(jnp.float32) - 0.5)).ravel() / 2)
+    return jnp.concatenate(parts)
+
+
+def _symbols(leaf: Array) -> int:
+    return _SYMBOLS if leaf.ndim == 3 else min(max(128 // max(leaf.size, 1), 8), 128)
 
 
 def _patches(x: Array) -> Array:

@@ -73,6 +73,19 @@ def same(prints: Array, others: Array) -> Array:
     return (prints[:, None, 0] == others[:, 0]) & (prints[:, None, 1] == others[:, 1])
 
 
+def rms(x: Array, weights: Array | None = None) -> Array:
+    """The root mean square, without overflow at any scale. It is 0 if the weights are all 0."""
+    weights = jnp.ones_like(x) if weights is None else weights.astype(x.dtype)
+    largest = jnp.where(weights > 0, jnp.abs(x), 0).max()
+    squares = jnp.where(weights > 0, ratio(x, largest) ** 2, 0)
+    return largest * jnp.sqrt(ratio((weights * squares).sum(), weights.sum()))
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, and 0 unless `bottom` is positive."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+
+
 def extent(features: Array, mask: Array) -> tuple[Array, Array]:
     """The midpoint `[d]` and range `[d]` of the rows of `[N, d]` that `mask` keeps.
 

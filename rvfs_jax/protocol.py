@@ -24,8 +24,9 @@ class Environment(Protocol):
 
     Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
     `legal_actions(state)`, a boolean vector; `stationary`, true if nothing depends on the layer; `host`,
-    true if `step` calls back to the host; and `action_points`, real numbers `[A, ...]` that a trained policy
-    then gives in place of an action's number.
+    true if `step` calls back to the host; `action_points`, real numbers `[A, ...]` that a trained policy
+    then gives in place of an action's number; and `describe_state(state)`, arrays that a search reads in
+    place of the state's own.
     """
 
     @property
@@ -63,6 +64,13 @@ class Fault:
     @staticmethod
     def encode(observation_bad: Array, reward_bad: Array, action: Array) -> Array:
         return jnp.where(observation_bad | reward_bad, 1 + 2 * action + reward_bad, 0).astype(jnp.int32)
+
+    @staticmethod
+    def glimpse(observation: Observation) -> Array:
+        """The first entries of an observation, for the report of a fault. Infinities pad a short one."""
+        size = Fault.SHOWN + 1
+        parts = [x.ravel()[:size].astype(jnp.float32) for x in jax.tree.leaves(observation)]
+        return jnp.concatenate([*parts, jnp.full(size, jnp.inf, jnp.float32)])[:size]
 
     @staticmethod
     def check(code: ArrayLike, layer: int, glimpse: ArrayLike | None = None) -> None:
@@ -175,11 +183,14 @@ class Simulator:
         return as_arrays(self.env.value.observe(self.unpack(state)))
 
     @jax.jit
+    def describe(self, state: State) -> PyTree:
+        """What a search reads of a state: all its arrays, unless the environment says otherwise."""
+        describe, state = getattr(self.env.value, "describe_state", None), self.unpack(state)
+        return state if describe is None else as_arrays(describe(state))
+
+    @jax.jit
     def glimpse(self, state: State) -> Array:
-        """The first entries of the observation, for the report of a fault. Infinities pad a short one."""
-        size = Fault.SHOWN + 1
-        parts = [x.ravel()[:size].astype(jnp.float32) for x in jax.tree.leaves(self.observe(state))]
-        return jnp.concatenate([*parts, jnp.full(size, jnp.inf, jnp.float32)])[:size]
+        return Fault.glimpse(self.observe(state))
 
     @jax.jit
     def _status(self, state: State) -> tuple[Array, Array]:

@@ -43,6 +43,7 @@ PPO = {  # PureJaxRL's settings for MinAtar and for vector tasks, and xminigrid'
     "grid": Settings(64, 128, 4, 8, 5e-3, 0.95, (64, 64)),
     "vector": Settings(4, 128, 4, 4, 2.5e-4, 0.95, (64, 64), tanh=True),
     "window": Settings(8192, 16, 1, 16, 1e-3, 0.95, (256,), convolution=True),
+    "crafting": Settings(1024, 64, 4, 8, 2e-4, 0.8, (512, 512, 512), tanh=True),  # Craftax's own baseline
 }
 
 

@@ -1,7 +1,7 @@
 """RVFS beside its peers, at an equal budget of simulator steps.
 
-Needs the extras `peers`, `pgx`, `jumanji` and `xminigrid`. Each run is added to `peers.jsonl` in the output
-folder, and one that is already there is not run again.
+Needs the extras `peers`, `pgx`, `jumanji`, `xminigrid` and `craftax`. Each run is added to `peers.jsonl`
+in the output folder, and one that is already there is not run again.
 """
 
 import functools
@@ -19,29 +19,28 @@ import rvfs_jax as rvfs
 import searches
 import study
 from rules import RULES
-from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.run.timing import CompileClock
 from tasks import EVERY, QUICK, TASKS, Task
 
-Learn = Callable[[jax.Array], tuple[list[Any], int]]
-"""From a key to one or more policies, and the simulator steps that they took."""
+Learn = Callable[[jax.Array], tuple[list[Any], Any]]
+"""From a key to one or more policies, and the simulator steps that they took, as a number or by phase."""
 
 
 def ours(env: Any, task: Task, **switches: bool) -> Learn:
-    algorithm = Stream(**switches) if switches else rvfs.RVFS()
+    algorithm = rvfs.Stream(**switches) if switches else rvfs.RVFS()
 
-    def learn(key: jax.Array) -> tuple[list[Any], int]:
+    def learn(key: jax.Array) -> tuple[list[Any], Any]:
         result = rvfs.train(key, env, algorithm, max_steps=task.budget)
-        return [result.policy], result.simulator_steps
+        return [result.policy], result.steps_by_phase
 
     return learn
 
 
 def peer(name: str, small: bool, env: Any, task: Task) -> Learn | None:
-    settings = getattr(no_resets, name)[task.kind]
-    if small and task.kind == "vector":  # Those were published for a budget under ours.
+    settings = getattr(no_resets, name).get(task.kind)
+    if settings is None or (small and task.kind == "vector"):  # Those were published for a budget under ours.
         return None
-    settings = settings.smaller(max(settings.envs // 128, 4)) if small else settings
+    settings = settings.smaller(max(settings.envs * settings.steps // 2048, 4)) if small else settings
     return getattr(no_resets, name.lower())(env, task.budget, settings, task.reward_scale)
 
 
@@ -60,7 +59,8 @@ LEARNERS: dict[str, Callable[[Any, Task], Learn | None]] = {
     "PPO": functools.partial(peer, "PPO", False),
     "PPO-small": functools.partial(peer, "PPO", True),
     "rule": rule,
-    "no-resets": functools.partial(ours, resets=False),
+    "no-resets": functools.partial(ours, search=False, shared_key=False),
+    "no-search": functools.partial(ours, search=False),
     "no-shared-key": functools.partial(ours, shared_key=False),
 }
 SEARCHES: dict[str, Callable[[Any, int], Any]] = {  # These score themselves.
@@ -88,8 +88,15 @@ def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
             "warm_seconds": time.perf_counter() - began - compiling.seconds,
             "peak_gib": study.peak_gib(),
         }
+        phases = steps if isinstance(steps, dict) else {"all": steps}
         score = found if method in SEARCHES else max(task.score(scoring, env, policy) for policy in found)
-        return {"return": score.mean, "stderr": score.stderr, "steps": steps, **times}
+        return {
+            "return": score.mean,
+            "stderr": score.stderr,
+            "steps": sum(phases.values()),
+            "search_steps": phases.get("search", 0),
+            **times,
+        }
 
     return None if learn is None else run
 

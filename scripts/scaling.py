@@ -11,7 +11,7 @@ import study
 from rvfs_jax.cli import main as rvfs
 
 LOCK = "lock --horizon 20 --env-arg distractors=30 --values linear --max-rounds 1"
-STREAM = "lock --schedule stream --max-steps 2e5"
+STREAM = "lock --schedule stream --sees observation --max-steps 2e5"
 STUDIES = {
     "counts": {
         "draws": "random-mdp --horizon 5 --max-rounds 1 --seeds 8 --over num_samples=16,64,256,1024",

@@ -1,6 +1,7 @@
 """The tasks on which RVFS meets its peers, and how a policy is scored on them."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ class Task(NamedTuple):
     name: str
     horizon: int | None
     budget: int
-    kind: str  # which published settings the peers get: "vector", "grid" or "window"
+    kind: str  # which published settings the peers get: "vector", "grid", "window" or "crafting"
     args: dict[str, Any] = {}  # noqa: RUF012
     episodes: int = 1000
     reward_scale: float = 1.0  # for the peers, which need rewards of about 1
@@ -39,14 +40,18 @@ class Solved:
         return after, 1.0 * (reward > 0)
 
 
+MEMORY = {"obs_type": "ram", "repeat_action_probability": 0.0}
 TASKS = {
     "lock": Task("lock", 100, 100_000, "vector"),
     "noisy-lock": Task("lock", 100, 500_000, "vector", {"distractors": 100}),
     "deep-sea": Task("deep-sea", 30, 100_000, "vector"),
     "walkers": Task("walkers", None, 1_000_000, "vector"),
     "rooms": Task("rooms", None, 2_000_000, "vector"),
-    "doorkey-8x8": Task("xminigrid:MiniGrid-DoorKey-8x8", 200, 5_000_000, "window"),
-    "unlock-pickup": Task("xminigrid:MiniGrid-UnlockPickUp", 200, 5_000_000, "window"),
+    "rooms-all-doors": Task("rooms", None, 2_000_000, "vector", {"all_doors": True}),
+    "doorkey-8x8": Task("xminigrid:MiniGrid-DoorKey-8x8", 200, 1_000_000, "window"),
+    "unlock-pickup": Task("xminigrid:MiniGrid-UnlockPickUp", 200, 1_000_000, "window"),
+    "doorkey-16x16": Task("xminigrid:MiniGrid-DoorKey-16x16", 200, 5_000_000, "window"),
+    "blocked-unlock-pickup": Task("xminigrid:MiniGrid-BlockedUnlockPickUp", 200, 5_000_000, "window"),
     "lost-sales": Task("lost-sales", None, 2_000_000, "vector", episodes=40_000),
     "put": Task("put", None, 2_000_000, "vector", episodes=1_000_000, reward_scale=0.1),
     "knapsack": Task("knapsack", None, 2_000_000, "vector", episodes=100_000),
@@ -55,14 +60,19 @@ TASKS = {
     "space-invaders": Task("pgx:minatar-space_invaders", 1000, 1_000_000, "grid", episodes=256),
     "2048": Task("pgx:2048", 1500, 2_000_000, "grid", episodes=256, reward_scale=0.01),
     "snake": Task("jumanji:Snake-v1", 500, 2_000_000, "grid", episodes=256),
+    "craftax": Task("craftax:Craftax-Classic-Symbolic-v1", 1000, 1_000_000, "crafting", episodes=256),
 }
-STRETCH = {
-    "rooms-all-doors": Task("rooms", None, 10_000_000, "vector", {"all_doors": True}),
-    "doorkey-16x16": Task("xminigrid:MiniGrid-DoorKey-16x16", 200, 10_000_000, "window"),
-    "blocked-unlock-pickup": Task("xminigrid:MiniGrid-BlockedUnlockPickUp", 200, 10_000_000, "window"),
+ON_THE_HOST = {
+    "key-corridor": Task("gymnasium:MiniGrid-KeyCorridorS3R3-v0", 270, 2_000_000, "window", episodes=400),
+    "multi-room": Task("gymnasium:MiniGrid-MultiRoom-N4-S5-v1", 80, 1_000_000, "window", episodes=400),
+    "montezuma": Task("gymnasium:ALE/MontezumaRevenge-v5", 1000, 5_000_000, "vector", MEMORY, episodes=8),
+}
+TRAPS = {
+    name: Task(f"{Path(__file__).with_name('traps.py')}:{name}", None, 1_000_000, "vector")
+    for name in ("decoy", "bet", "bridge", "wet", "noisy")
 }
 CHECKS = {  # PQN is reported at about 45 here
     "gymnax-asterix": Task("gymnax:Asterix-MinAtar", 1000, 2_000_000, "grid", episodes=256),
 }
 QUICK = {"quick": Task("lock", 2, 5000, "vector", {"num_actions": 2})}
-EVERY = TASKS | STRETCH | CHECKS | QUICK
+EVERY = TASKS | ON_THE_HOST | TRAPS | CHECKS | QUICK

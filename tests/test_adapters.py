@@ -52,6 +52,21 @@ def test_xminigrid_pays_its_own_reward_once_and_draws_layouts_afresh():
     assert len(np.unique(jax.jit(jax.vmap(env.init))(keys(20)).inner.state.grid, axis=0)) > 10
 
 
+def test_craftax_steps_as_its_own_game_does_and_ends_at_its_limit():
+    env = adapt("craftax:Craftax-Classic-Symbolic-v1", max_timesteps=3)
+    state, step = jax.jit(env.init)(keys(1)[0]), jax.jit(env.step)
+    theirs = state.inner.replace(state_rng=keys(1)[0])
+    for key, action in zip(keys(3), [1, 5, 3], strict=True):
+        assert not env.is_terminal(state)
+        seen, theirs, paid, *_ = env.env.step(key, theirs, action, env.params)
+        state, reward = step(key, state, jnp.int32(action))
+        np.testing.assert_allclose(env.observe(state), seen, atol=1e-6)
+        assert reward == paid
+    assert env.is_terminal(state) and (env.horizon, env.num_actions) == (3, 17)
+    with pytest.raises(ValueError, match="time limit of 10000"):
+        adapt("craftax:Craftax-Classic-Symbolic-v1", 20_000)
+
+
 def test_gymnax_time_limit_is_never_a_silent_restart():
     with pytest.raises(ValueError, match=r"time limit of 200.*max_steps_in_episode=250"):
         adapt("gymnax:MountainCar-v0", 250)

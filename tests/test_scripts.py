@@ -54,6 +54,11 @@ def test_ablations(tmp_path):
     assert effects.pop("the audit of a deterministic simulator") == "better" and not any(effects.values())
 
 
+def test_a_changed_constant_reaches_the_compiled_run(tmp_path):
+    usual, slower = (float(row["return"]) for row in run("constants", tmp_path))
+    assert usual != slower
+
+
 def test_a_profiler_trace_is_written(tmp_path):
     run("speed", tmp_path, "--only", "tenfold", "--trace", str(tmp_path / "trace"))
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))

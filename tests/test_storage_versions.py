@@ -1,5 +1,6 @@
 """The files that earlier releases wrote must still open. The scripts in `tests/data` wrote them."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -12,7 +13,8 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 from data import regenerate, released
-from rvfs_jax.adaptation import stream
+from rvfs_jax.adaptation import inheritance, stream
+from rvfs_jax.pytrees import by_name
 from rvfs_jax.run import checkpoints, folder, storage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was started under other")
@@ -42,8 +44,9 @@ def test_a_stored_study_still_resumes(tmp_path):
     assert list(regenerate.study_sample(path, 2).rows[::2]) == stored
 
 
-def test_a_stored_network_of_the_stream_still_acts_the_same():
-    path = regenerate.HERE / "action-values-v1"
+@pytest.mark.parametrize("name", ["action-values-v1", "actor-v1"])
+def test_a_stored_network_of_the_stream_still_acts_the_same(name):
+    path = regenerate.HERE / name
     assert regenerate.mixed_actions(rvfs.load(path)) == json.loads((path / "actions.json").read_text())
 
 
@@ -75,6 +78,29 @@ def test_a_stored_run_of_the_stream_still_resumes(tmp_path, schema):
     result = resumed(f"stream-run-v{schema}", regenerate.stream_sample, tmp_path)
     assert (result.schedule, result.status) == ("stream", "step_budget")
     assert result.score.mean > 3.844 - 2 * result.score.stderr  # the option's value without early exercise
+
+
+def test_a_new_actor_prefers_what_the_stored_action_values_did():
+    env, old = rvfs_envs.make("put", horizon=3), rvfs.load(regenerate.HERE / "stream-run-v1")
+    learner = rvfs.learner(env, rvfs.Stream(), max_steps=16_000)
+    new = learner.policy(inheritance.begin(jax.random.key(0), learner, by_name(old.params)))
+    old, new = (dataclasses.replace(x, params=x.params | {"dither": 0.0}) for x in (old, new))
+    prices, layers = np.linspace(20, 50, 60, dtype=np.float32), np.arange(60) % 3
+    assert set(jax.vmap(old)(prices, layers).tolist()) == {0, 1}
+    np.testing.assert_array_equal(jax.vmap(new)(prices, layers), jax.vmap(old)(prices, layers))
+
+
+def test_a_finished_stream_without_an_actor_is_read_as_it_was_and_takes_a_larger_budget(tmp_path):
+    path, stored = copied("stream-run-v1-finished", tmp_path)
+    before, result = rvfs.load(path), regenerate.stream_sample(path, False)
+    chex.assert_trees_all_equal(result.policy.params, before.params)
+    assert result.planner_score.mean == pytest.approx(stored.result["planner_return_mean"], abs=1e-3)
+    result = regenerate.stream_sample(path, False, 32_000)
+    assert (
+        list(result.rounds[: len(stored.rounds)]) == stored.rounds
+        and 29_000 < result.simulator_steps <= 32_000
+    )
+    assert result.steps_by_phase["pilot"] == stored.result["steps_by_phase"]["pilot"]
 
 
 @pytest.mark.parametrize("name", ["converged", "exo", "out-of-steps"])

@@ -12,7 +12,9 @@ from scipy import stats
 
 import rvfs_envs
 import rvfs_jax as rvfs
+import traps
 from rvfs_jax.cli import main
+from rvfs_jax.policies import trunk
 from small_envs import Counted, Offers, Wrapper
 
 STREAM = rvfs.RVFS(schedule="stream")
@@ -36,7 +38,9 @@ def test_a_whole_run_works_under_jit_and_vmap_at_any_scale_of_reward():
     traced = jax.jit(jax.vmap(learn)).trace(jax.random.split(KEY, 2), scales)
     assert "callback" not in str(traced.jaxpr)
     policies, infos = traced.lower().compile()(jax.random.split(KEY, 2), scales)
-    assert (infos.simulator_steps.sum(1) == BUDGET // 1024 * 1024).all() and not infos.fault.any()
+    steps = infos.simulator_steps.sum(1)
+    assert (steps <= BUDGET).all() and (steps > BUDGET - 2048).all() and not infos.fault.any()
+    assert infos.searches.sum(1).all() and ((steps - infos.search_steps.sum(1)) % 1024 == 0).all()
     assert not infos.fault_layer.any()
     for seed in range(2):
         score = rvfs.evaluate(KEY, Offers(), jax.tree.map(lambda x, i=seed: x[i], policies), 4000)
@@ -83,6 +87,8 @@ def test_the_default_picks_the_stream_says_why_and_counts_every_step(trained):
     assert (result.schedule, result.status) == ("stream", "step_budget")
     assert "chose the stream: " in result.notes[0]
     assert 0.9 * BUDGET < result.simulator_steps == transitions <= BUDGET
+    assert result.steps_by_phase["search"] == result.rounds[-1]["search_steps"] > 0
+    assert any("They read the state" in note for note in result.notes)
     for score in (result.score, result.planner_score):
         assert score.mean > Offers.optimal_return - 4 * score.stderr
 
@@ -114,7 +120,8 @@ def test_the_policy_is_saved_exported_and_reported(trained, tmp_path):
     ]
     assert actions[0] == actions[1] == actions[2] and set(actions[0]) == {0, 1}
     assert main(["report", str(result.run_dir), "--out", str(tmp_path)]) == 0
-    assert "stream" in (tmp_path / "report.html").read_text("utf-8")
+    page, last = (tmp_path / "report.html").read_text("utf-8"), result.rounds[-1]
+    assert "stream" in page and f"{last['searches']} searches ({last['paths']} found a path" in page
     assert json.loads((result.run_dir / "result.json").read_text())["schedule"] == "stream"
 
 
@@ -131,10 +138,49 @@ def test_a_nan_names_its_place_and_leaves_the_best_policy(tmp_path):
     assert rvfs.evaluate(KEY, Offers(), caught.value.policy, 4000).mean > 0.95 * Offers.optimal_return
 
 
-def test_seeking_width_reaches_a_goal_that_chance_does_not():
-    env = rvfs_envs.make("walkers", others=2)
-    learner = rvfs.learner(env, STREAM, max_steps=250_000)
-    assert rvfs.evaluate(KEY, env, learner.policy(jax.jit(run)(learner, KEY)[0])).mean >= 0.95
+def learnt(env, algorithm, steps):
+    learner = rvfs.learner(env, algorithm, max_steps=steps)
+    state, infos = jax.jit(run)(learner, KEY)
+    return rvfs.evaluate(KEY, env, learner.policy(state)).mean, infos.search_steps.sum() / steps
+
+
+def test_resets_reach_a_far_goal_past_a_bet_and_without_them_the_bet_is_taken():
+    env = dataclasses.replace(traps.bet, rooms=4, horizon=50)
+    (mean, share), (alone, none) = (
+        learnt(env, x, 150_000) for x in (STREAM, rvfs.Stream(search=False, shared_key=False))
+    )
+    assert mean > 0.9 and 0.1 < share < 0.3
+    assert alone < 0.25 and none == 0
+
+
+def test_a_dense_reward_is_hardly_searched_and_twins_cancel_its_luck():
+    mean, share = learnt(rvfs_envs.make("lost-sales"), rvfs.Stream(), 200_000)
+    assert mean > -7.186 and 0 < share < 0.04  # the best base-stock rule's return
+
+
+def test_sees_observation_never_reads_the_state():
+    class Secret(Wrapper):
+        def describe_state(self, state):
+            raise AssertionError("read")
+
+    def trace(**settings):
+        jax.eval_shape(
+            run,
+            rvfs.learner(Secret(Offers()), rvfs.RVFS(schedule="stream", **settings), max_steps=BUDGET),
+            KEY,
+        )
+
+    trace(sees="observation")
+    trace(search=False)
+    with pytest.raises(AssertionError, match="read"):
+        trace()
+
+
+def test_pooling_has_the_derivative_of_a_maximum():
+    inputs = [jax.random.normal(jax.random.key(i), shape) for i, shape in enumerate([(30, 5), (5, 7)])]
+    ours = jax.grad(lambda *x: (trunk._pool(*x) ** 2).sum(), (0, 1))(*inputs)
+    plain = jax.grad(lambda x, y: (jax.nn.relu(x @ y).max(0) ** 2).sum(), (0, 1))(*inputs)
+    jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-3, rtol=1e-3), ours, plain)
 
 
 def test_a_simulator_on_the_host_trains():
@@ -159,6 +205,9 @@ class Huge(Wrapper):
         ),
         (lambda: rvfs.learner(Offers(), rvfs.RVFS(), max_steps=1e6), 'schedule="stream"'),
         (lambda: rvfs.learner(Offers(), STREAM, max_steps=5), "Raise max_steps"),
+        (lambda: rvfs.learner(Offers(), STREAM, max_steps=1e13), "max_steps.*past the limit"),
+        (lambda: rvfs.Stream(sees="everything"), "sees must be 'state' or 'observation'"),
+        (lambda: rvfs.RVFS(search="no"), "search must be True or False"),
         (lambda: rvfs.RVFS(schedule="stream", num_samples=4), "num_samples is a setting of the sweep"),
     ],
 )

@@ -1,5 +1,6 @@
 """Environments for rvfs-jax: built-in tasks, an exact solver, and adapters for other simulators."""
 
+from rvfs_envs.adapters.craftax import CraftaxAdapter
 from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
 from rvfs_envs.adapters.gymnax import GymnaxAdapter
 from rvfs_envs.adapters.jumanji import JumanjiAdapter
@@ -10,6 +11,7 @@ from rvfs_envs.registry import Description, describe, make
 from rvfs_envs.tabular import Tabular
 
 __all__ = [
+    "CraftaxAdapter",
     "Description",
     "GymnasiumAdapter",
     "GymnaxAdapter",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import file, gymnasium, gymnax, jumanji, pgx, xminigrid
+from rvfs_envs.adapters import craftax, file, gymnasium, gymnax, jumanji, pgx, xminigrid
 from rvfs_envs.block_mdp import block_mdp
 from rvfs_envs.deep_sea import deep_sea
 from rvfs_envs.exo_lock import exo_lock
@@ -42,6 +42,7 @@ _ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str
     "jumanji": (jumanji.from_id, "A jumanji environment with discrete or multi-discrete actions."),
     "gymnasium": (gymnasium.from_id, "A Gymnasium environment, MiniGrid and ALE included, on the host."),
     "xminigrid": (xminigrid.from_id, "An XLand-MiniGrid environment; arguments go to its parameters."),
+    "craftax": (craftax.from_id, "Craftax or Craftax-Classic; arguments go to its parameters."),
 }
 
 
@@ -58,7 +59,7 @@ def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
 
     Args:
         name: a built-in such as `lock`, or `gymnax:ID`, `pgx:ID`, `jumanji:ID`, `gymnasium:ID`,
-            `xminigrid:ID` or `file.py:Name`.
+            `xminigrid:ID`, `craftax:ID` or `file.py:Name`.
         horizon: the steps in an episode; by default the environment's own.
         **args: the environment's arguments.
 

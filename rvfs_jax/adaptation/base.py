@@ -75,6 +75,19 @@ class Ledger:
         self.by_phase[phase] = self.by_phase.get(phase, 0) + int(steps)
 
 
+class Searches(NamedTuple):
+    """Those of a run so far."""
+
+    made: int = 0
+    found: int = 0  # a path that beat the policy
+    steps: int = 0
+
+    def text(self, simulator_steps: int) -> str:
+        share = self.steps / max(simulator_steps, 1)
+        made = f"{self.made:,} search{'es' * (self.made != 1)}"
+        return f"{made} ({self.found:,} found a path, {share:.0%} of the steps)"
+
+
 class Info(NamedTuple):
     """What one `step` did.
 
@@ -88,6 +101,7 @@ class Info(NamedTuple):
     round: dict[str, Any] | None = None
     status: Status | None = None  # set by the last step
     message: str = ""
+    searches: Searches | None = None
 
 
 class Outcome(NamedTuple):

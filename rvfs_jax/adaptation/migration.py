@@ -67,3 +67,9 @@ def recursion(old: Any, sim: Simulator) -> Recursion:
 def boosting(old: Any, fresh: ExoState) -> ExoState:
     best = old.best and {**vars(old.best), "score": list(old.best.score)}
     return {**fresh, "zeta": old.zeta, "num_samples": old.num_samples, "best": best}
+
+
+def has_old_stream(state: Any) -> bool:
+    """Whether a run of RVFS has reached the stream as it was before it had an actor."""
+    stream = state.get("stream", state) if isinstance(state, dict) else None
+    return isinstance(stream, dict) and "periods" in stream and stream["schema"] == 1

@@ -209,7 +209,7 @@ class Chooser:
         if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + score.episodes * sim.horizon:
             return info
         policy = self.stream.outcome(stream, ledger, sim).policy
-        if beats_random_play(ledger, sim, policy, self.stream.recent(stream, ledger, sim), score.episodes):
+        if beats_random_play(ledger, sim, policy, self.stream.recent(stream), score.episodes):
             return info
         state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
         state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)

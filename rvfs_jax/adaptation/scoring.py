@@ -35,6 +35,7 @@ class Score(NamedTuple):
 _METRICS = (
     *("schedule", "values", "best", "value_estimate", "core_pairs", "core_size", "core_capacity"),
     *("num_samples", "widths", "shortfall", "failed", "failed_layers"),
+    *("searches", "paths", "search_steps"),
 )
 
 
@@ -58,13 +59,24 @@ def pooled(first: Score, second: Score) -> Score:
 
 
 def run_episodes(
-    ledger: Ledger, sim: Simulator, policy: Any, batch: int, kept: int = 0, phase: str = "score"
+    ledger: Ledger,
+    sim: Simulator,
+    policy: Any,
+    batch: int,
+    kept: int = 0,
+    phase: str = "score",
+    key: jax.Array | None = None,
 ) -> Episodes:
-    """One batch of episodes, paid for from the ledger and brought to the host, with returns in float64."""
+    """One batch of episodes, paid for from the ledger and brought to the host, with returns in float64.
+
+    Calls that are given one `key` play the same starts with the same luck.
+    """
     batch = sim.round_up(batch)
     per_layer = batch * (1 + getattr(policy, "steps_per_call", 0))
     ledger.reserve(per_layer * sim.horizon)
-    episodes = jax.device_get(play(ledger.next_key(), sim, Bundle(policy), batch, kept))
+    episodes = jax.device_get(
+        play(ledger.next_key() if key is None else key, sim, Bundle(policy), batch, kept)
+    )
     ledger.spend(phase, per_layer * int(episodes.layers))
     return episodes._replace(returns=episodes.totals())
 

@@ -15,15 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import background, donation, hidden
-from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Status, untrained
+from rvfs_jax.adaptation import background, donation, hidden, inheritance
+from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Searches, Status, untrained
 from rvfs_jax.adaptation.scoring import Score, metrics, rescored, run_episodes
+from rvfs_jax.checks import check_choice, check_count, check_epsilon
+from rvfs_jax.kernels.search import Sees
 from rvfs_jax.learners import stream
 from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.pytrees import by_name, from_names
 
-SCHEMA = 1
+SCHEMA = 2
 VALUES = "Network"
 
 _FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000
@@ -34,28 +36,32 @@ _SCORING_SHARE, _MOST_SCORES, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 8, 16, 409
 _WORSE = 2.5
 """A later policy has seen more data, so it is kept unless it is this many standard errors worse."""
 
+_OTHER_DITHERS, _DITHER_SHARE = (0.0, 1.0), 0.03
+"""A period's last policy also plays at these temperatures, for up to this share of its steps."""
+
 _HIDDEN_SHARE = 16
 """The check for hidden state is made only if this many times its cost is left."""
 
 _CHUNK_WORK, _MOST_ITERATIONS = 1 << 24, 32
 """A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
 
+_SUMS = "simulator_steps", "searches", "paths", "search_steps", "diverged"
+
 
 def _chunk(learner: stream.Learner, key: Array, state: stream.State, count: Array) -> Any:
     """Up to `count` iterations, fewer after a fault. Keys follow the iteration, however chunks fall."""
 
-    def step(carry: tuple[stream.State, Any]) -> tuple[stream.State, Any]:
+    def step(carry: tuple[stream.State, stream.Info]) -> tuple[stream.State, stream.Info]:
         state, info = learner.step(jax.random.fold_in(key, carry[0].iteration), carry[0])
-        return state, (info.fault, info.fault_layer.astype(jnp.int32), info.fault_observation)
+        return state, info._replace(**{name: getattr(info, name) + getattr(carry[1], name) for name in _SUMS})
 
-    end = state.iteration + count
-    first = state, (jnp.int32(0), jnp.int32(0), jnp.zeros(Fault.SHOWN + 1, jnp.float32))
-    return jax.lax.while_loop(lambda c: (c[0].iteration < end) & (c[1][0] == Fault.NONE), step, first)
+    end, first = state.iteration + count, (state, stream.Info.zeros())
+    return jax.lax.while_loop(lambda c: (c[0].iteration < end) & (c[1].fault == Fault.NONE), step, first)
 
 
 @jax.jit
 def _estimate(key: Array, sim: Simulator, planner: Any) -> Array:
-    """The mean value of some start states, under the head that the policy follows."""
+    """The mean value of some start states."""
     starts = jax.vmap(sim.init)(jax.random.split(key, _LEAST_EPISODES * 4))
     return jax.vmap(lambda x: planner.value(sim.observe(x), 0, sim.legal(x)))(starts).mean()
 
@@ -65,52 +71,120 @@ def better(score: Score, other: Score, errors: float) -> bool:
     return score.mean - other.mean > errors * math.hypot(score.stderr, other.stderr)
 
 
-@dataclasses.dataclass(frozen=True)
-class Stream:
-    """The stream schedule, as an algorithm for the host loop. `resets` and `shared_key` serve ablations."""
+def _best_dither(
+    ledger: Ledger, sim: Simulator, policy: Policy, batches: int, episodes: int
+) -> tuple[Policy, Score]:
+    """The policy and its score; or the best of it at other temperatures, if one leads by a standard error.
 
-    epsilon: float = 0.02
+    All play the same `batches` of fresh episodes, so that their luck cancels. With 0, it plays one alone.
+    """
+    keys, others = [ledger.next_key() for _ in range(batches or 1)], _OTHER_DITHERS * bool(batches)
+    dithers = [policy.params["dither"], *(sim.replicated(np.float32(x)) for x in others)]
+    policies = [dataclasses.replace(policy, params=policy.params | {"dither": x}) for x in dithers]
+    returns = [
+        np.concatenate([run_episodes(ledger, sim, x, episodes, key=key).returns for key in keys])
+        for x in policies
+    ]
+    leads = [Score.of(x - returns[0]) for x in returns]
+    chosen = int(np.argmax([lead.mean * (lead.mean > lead.stderr) for lead in leads]))
+    return policies[chosen], Score.of(returns[chosen])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stream:
+    """Search for paths, and train one actor for all layers on them and on its own returns.
+
+    It suits simulators in which no state is met twice. `RVFS(schedule="stream")` is `Stream()`.
+
+    Args:
+        search: False never searches. By default the run decides how much to.
+        sees: "observation" forbids the search to read the simulator's state, which by default it does.
+        shared_key: False gives every walker starts and keys of its own. With `search=False` too, the run
+            makes no use of resets.
+        core_size: the most steps of paths to keep.
+        epsilon: with no budget, a rise in the return of a quarter of this share counts as none.
+    """
+
+    search: bool | None = None
+    sees: Sees | None = None
+    shared_key: bool | None = None
     core_size: int | None = None
-    resets: bool = True
-    shared_key: bool = True
+    epsilon: float = 0.02
+
+    def __post_init__(self) -> None:
+        check_choice("search", self.search, (True, False, None))
+        check_choice("sees", self.sees, ("state", "observation", None))
+        check_choice("shared_key", self.shared_key, (True, False, None))
+        check_epsilon(self.epsilon)
+        if self.core_size is not None:
+            check_count("core_size", self.core_size, 1 << 30)
+
+    def configure(self, key: Array, sim: Simulator, steps: int, memory: int) -> stream.Config:
+        """The sizes for a run of `steps`, with these settings."""
+        config = stream.configure(key, sim, steps, memory, self.core_size and int(self.core_size))
+        config = dataclasses.replace(
+            config, sees=self.sees or "state", shared_key=self.shared_key is not False
+        )
+        return dataclasses.replace(config, beam=0, core_size=1) if self.search is False else config
+
+    def _sizes(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
+        steps = ledger.remaining if ledger.patient else min(ledger.remaining, LEAST_STEPS)
+        return dataclasses.asdict(self.configure(ledger.key, sim, steps, ledger.memory))
 
     def _learner(self, state: dict[str, Any], sim: Simulator) -> stream.Learner:
         return stream.Learner(sim, stream.Config(**state["config"]))
 
     def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
-        steps = ledger.remaining if ledger.patient else min(ledger.remaining, LEAST_STEPS)
-        config = stream.configure(ledger.key, sim, steps, ledger.memory, self.core_size)
         return {
             "schema": SCHEMA,
-            "config": dataclasses.asdict(
-                dataclasses.replace(config, resets=self.resets, shared_key=self.shared_key)
-            ),
+            "config": self._sizes(ledger, sim),
             "arrays": None,  # the learner's state
+            "inherited": None,  # the arrays of a policy that a new learner is to go on from
             "key": None,
             "iteration": 0,
+            "owed": 0,
             "period": None,
             "periods": 0,
             "began": ledger.steps,
             "best": None,  # the policy's arrays, and its score
             "rose": True,  # in the last period
             "hidden": False,  # the observation has proved to hide state
+            "searches": [0, 0, 0],
+            "diverged": 0,
         }
 
-    def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
-        if state["schema"] != SCHEMA:
+    def _upgrade(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
+        """Schema 1's learner had no actor. Its history and its best policy stay, and a new period begins."""
+        if state["schema"] > SCHEMA:
             raise ValueError("This run's checkpoint is from a newer rvfs-jax. Upgrade rvfs-jax to resume it.")
-        learner, period = self._learner(state, sim), state["period"]
-        if period is None:
-            return state, self._begin_period(state, ledger, learner)
+        if state["schema"] < SCHEMA:
+            kept = {name: state[name] for name in ("periods", "began", "best", "hidden") if name in state}
+            state.update(self.init(ledger, sim) | kept | {"inherited": inheritance.policy_of(state)})
+
+    def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
+        self._upgrade(state, ledger, sim)
+        info = self._advance(state, ledger, self._learner(state, sim))
+        size = 0 if state["arrays"] is None else int(state["arrays"]["core/size"])
+        return state, info._replace(core_pairs=size, searches=Searches(*state["searches"]))
+
+    def _advance(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
+        if (period := state["period"]) is None:
+            return self._begin_period(state, ledger, learner)
         # Scores often cost less than their most, and what they leave goes to learning.
-        held_back = period["episodes"] * sim.horizon * (1 if state["best"] is None else 2)  # for a rematch
-        spare = min(period["limit"], ledger.max_steps) - ledger.steps - held_back
-        end = state["iteration"] + max(spare // learner.config.batch, 0)
+        plays = max((1 + len(_OTHER_DITHERS)) * period["batches"], 1) + (
+            state["best"] is not None
+        )  # a rematch
+        spare = (
+            min(period["limit"], ledger.max_steps)
+            - ledger.steps
+            - plays * period["episodes"] * learner.sim.horizon
+        )
+        end = state["iteration"] + max((spare + state["owed"]) // learner.config.batch, 0)
         share = (period["scored"] + 1) / period["scores"]
         due = period["first"] + math.ceil(share * (end - period["first"])) - state["iteration"]
         if due > 0:
-            return state, self._learn(state, ledger, learner, due, end)
-        return state, self._score(state, ledger, learner, last=end == state["iteration"])
+            return self._learn(state, ledger, learner, due, end)
+        return self._score(state, ledger, learner, last=end == state["iteration"])
 
     def _begin_period(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
         sim, spent, steps = learner.sim, ledger.steps - state["began"], ledger.remaining
@@ -129,25 +203,41 @@ class Stream:
         episodes = sim.round_up(1 << int(np.clip(whole // scores, least, _MOST_EPISODES)).bit_length() - 1)
         # A period too short to lower the rate again would only disturb the policy.
         if steps < max(episodes * sim.horizon + learner.config.batch, spent // 50):
-            if not state["periods"]:
+            if not (state["periods"] or state["best"]):
                 raise OutOfStepsError
             message = (
                 f"The stream trained to the end of its budget of {ledger.max_steps:,} simulator steps. "
                 "To train for longer, raise max_steps (--max-steps)."
             )
             return Info("stream", status=Status.STEP_BUDGET, message=message)
+        self._resize(state, ledger, sim)
         if state["arrays"] is None:
-            state["arrays"] = by_name(learner.init(ledger.next_key()))
+            state["arrays"] = by_name(
+                inheritance.begin(ledger.next_key(), self._learner(state, sim), state["inherited"])
+            )
             state["key"] = ledger.next_key()
+        batches = int(_DITHER_SHARE * steps / ((1 + len(_OTHER_DITHERS)) * episodes * sim.horizon))
         state["period"] = {
             "first": state["iteration"],
             "limit": ledger.steps + steps,
             "scores": scores,
             "scored": 0,
             "episodes": episodes,
+            "batches": min(batches, _MOST_SCORES),
             "to_beat": state["best"] and state["best"]["score"],
         }
         return Info("stream")
+
+    def _resize(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
+        """A run whose budget has been raised may have outgrown its sizes. Then only its policy goes on."""
+        sizes, old = self._sizes(ledger, sim), state["config"]
+        if (
+            any(sizes[name] > old[name] for name in ("walkers", "length"))
+            or sizes["core_size"] > 2 * old["core_size"]
+        ):
+            state.update(
+                inherited=inheritance.policy_of(state), config=sizes, arrays=None, iteration=0, owed=0
+            )
 
     def _arrays(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> stream.State:
         return from_names(jax.eval_shape(stream.Learner.init, learner, ledger.key), state["arrays"])
@@ -165,26 +255,33 @@ class Stream:
         now = sim.replicated(now._replace(period=jnp.array([state["period"]["first"], end], jnp.int32)))
         chunk, *arguments = donation.call_of(_chunk, state["key"], learner, now, np.int32(count))
         background.prepare((chunk, *arguments))
-        now, fault = chunk(*arguments)
-        iteration, (code, layer, glimpse), size = jax.device_get((now.iteration, fault, now.core.size))
-        ledger.spend("stream", (int(iteration) - state["iteration"]) * batch)
-        state["arrays"], state["iteration"] = by_name(now), int(iteration)
-        Fault.check(code, int(layer), glimpse)
-        return Info("stream", core_pairs=int(size))
+        now, info = chunk(*arguments)
+        iteration, owed, info = jax.device_get((now.iteration, now.owed, info))
+        ledger.spend("stream", int(info.simulator_steps - info.search_steps))
+        if info.searches:
+            ledger.spend("search", int(info.search_steps))
+        counts = zip(state["searches"], (info.searches, info.paths, info.search_steps), strict=True)
+        state.update(arrays=by_name(now), iteration=int(iteration), owed=int(owed))
+        state.update(
+            searches=[old + int(new) for old, new in counts], diverged=state["diverged"] + int(info.diverged)
+        )
+        Fault.check(info.fault, int(info.fault_layer), info.fault_observation)
+        return Info("stream")
 
     def _score(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, last: bool) -> Info:
         now, period = self._arrays(state, ledger, learner), state["period"]
-        policy = learner.policy(now)
-        score = Score.of(run_episodes(ledger, learner.sim, policy, period["episodes"]).returns)
+        policy, score = _best_dither(
+            ledger, learner.sim, learner.policy(now), period["batches"] * last, period["episodes"]
+        )
         if (
             not state["periods"]
             and not period["scored"]
             and ledger.remaining > _HIDDEN_SHARE * hidden.MOST_STEPS
         ):
-            places = jax.device_get(now.walkers.places)
-            state["hidden"] = hidden.hides_state(ledger, learner.sim, places.state, places.layer)
-        kept = state["best"] is None or not self._stays_best(
-            state["best"], policy, score, ledger, learner.sim
+            state["hidden"] = hidden.hides_state(ledger, learner.sim, *jax.device_get(now.walkers[:2]))
+        best = state["best"] and inheritance.as_policy(ledger.key, learner.sim, state["best"]["arrays"])
+        kept = best is None or not self._stays_best(
+            state["best"], best, score, ledger, learner.sim, period["episodes"]
         )
         if kept:
             # A copy, since the next chunk takes the buffers.
@@ -196,7 +293,7 @@ class Stream:
             least = self.epsilon / 4 * abs(best.mean)
             state["rose"] = not before or (better(best, before, 1) and best.mean - before.mean > least)
             state["period"], state["periods"] = None, state["periods"] + 1
-        layers = np.asarray(now.core.places.layer)[np.asarray(now.core.used)]
+        layers = np.asarray(now.core.hints.layer)[: int(now.core.size)]
         estimate = _estimate(ledger.next_key(), learner.sim, learner.planner(policy))
         record = metrics(
             score,
@@ -208,33 +305,60 @@ class Stream:
             core_size=learner.config.core_size,
             core_capacity=learner.config.core_size,
             num_samples=1,
+            **dict(zip(("searches", "paths", "search_steps"), state["searches"], strict=True)),
         )
-        return Info("score", core_pairs=len(layers), round=record)
+        return Info("score", round=record)
 
-    def _stays_best(self, best: Any, like: Policy, rival: Score, ledger: Ledger, sim: Simulator) -> bool:
+    def _stays_best(
+        self, best: Any, policy: Policy, rival: Score, ledger: Ledger, sim: Simulator, episodes: int
+    ) -> bool:
         """Whether the best policy still leads this score, once it has played fresh episodes."""
-        if better(Score(*best["score"]), rival, _WORSE) and ledger.remaining >= rival.episodes * sim.horizon:
-            policy = dataclasses.replace(like, params=sim.replicated(from_names(like.params, best["arrays"])))
-            best["score"] = list(rescored(Score(*best["score"]), ledger, sim, policy, 1, rival.episodes))
+        if better(Score(*best["score"]), rival, _WORSE) and ledger.remaining >= episodes * sim.horizon:
+            best["score"] = list(
+                rescored(Score(*best["score"]), ledger, sim, sim.replicated(policy), 1, episodes)
+            )
         return better(Score(*best["score"]), rival, _WORSE)
 
-    def recent(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Score:
-        """The best score or, if they are more, the recent episodes of the trials."""
-        trials = jax.device_get(self._arrays(state, ledger, self._learner(state, sim)).trials)
-        episodes, mean, variance = (float(x[trials.chosen]) for x in trials[:3])
+    def recent(self, state: dict[str, Any]) -> Score:
+        """The best score or, if they are more, the walkers' recent episodes."""
+        episodes, mean, deviation = (
+            float(state["arrays"][f"effort/{x}"]) for x in ("episodes", "mean", "deviation")
+        )
         score = Score(*state["best"]["score"])
         return (
-            Score(mean, math.sqrt(variance / episodes), int(episodes)) if episodes > score.episodes else score
+            Score(mean, deviation / math.sqrt(episodes), int(episodes))
+            if episodes > score.episodes
+            else score
         )
 
     def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
-        if not state["iteration"]:
+        self._upgrade(state := dict(state), ledger, sim)
+        if (arrays := inheritance.policy_of(state)) is None:
             return untrained(ledger, sim, VALUES)._replace(schedule="stream")
-        learner = self._learner(state, sim)
-        policy = learner.policy(self._arrays(state, ledger, learner))
-        if state["best"] is not None:
-            policy = dataclasses.replace(policy, params=from_names(policy.params, state["best"]["arrays"]))
-        policy = jax.tree.map(jnp.array, policy)
-        notes = (policy.family.value.describe(policy.params),)
-        said: Any = {"notes": notes, "warnings": (hidden.WARNING,) * state.get("hidden", False)}
-        return Outcome(policy, learner.planner(policy), VALUES, schedule="stream", **said)
+        policy = inheritance.as_policy(ledger.key, sim, arrays)
+        notes, warnings = [policy.family.value.describe(policy.params)], [hidden.WARNING] * state["hidden"]
+        if (searches := Searches(*state["searches"])).made:
+            read = (
+                "only observations"
+                if self.sees == "observation"
+                else 'the state, which sees="observation" forbids'
+            )
+            notes.append(f"It made {searches.text(ledger.steps)}. They read {read}.")
+        elif self.search is not False and not state["config"]["beam"]:
+            warnings.append(
+                "A search would not fit in memory, so there was none. Raise memory (--memory-gib)."
+            )
+        if state["diverged"]:
+            warnings.append(
+                f"The weights stopped being finite in {state['diverged']:,} iterations, which were undone. "
+                "The policy is the best one so far. Look for rewards near the limit of float32, 3.4e38."
+            )
+        return Outcome(
+            policy,
+            self._learner(state, sim).planner(policy),
+            VALUES,
+            None,
+            tuple(notes),
+            tuple(warnings),
+            "stream",
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from typing import Any, Literal
 
 import jax
@@ -32,9 +31,10 @@ class RVFS:
     Args:
         values: the value class. None picks from `Nearest`, `Linear` and `Neural`, and says which.
         policies: the policy class. None takes the one that goes with the value class.
-        schedule: "sweep" lists the states of each layer. "stream" trains one network, and suits simulators
-            where no state is met twice. "recursive" is the paper's order, and costs far more steps. None
-            chooses between the first two as the run goes, or takes the sweep if a class or a size is set.
+        schedule: "sweep" lists the states of each layer. "stream" searches and trains one actor, and suits
+            simulators where no state is met twice. "recursive" is the paper's order, and costs far more
+            steps. None chooses between the first two as the run goes, or takes the sweep if a class or a size
+            is set.
         epsilon: the accuracy to aim for, as a share of the range of returns.
         core_size: the most states (in the recursion, pairs) that one layer's core set may hold. The
             stream has one core set for all layers.
@@ -45,6 +45,8 @@ class RVFS:
         stationary: say that nothing depends on the layer, so that draws are shared across layers. None
             reads the environment's own `stationary`.
         max_rounds: stop after this many scored rounds. With 1, no size grows.
+        search: False never searches, in the stream. By default the run decides how much to.
+        sees: "observation" forbids the stream's search to read the simulator's state. Nothing else reads it.
     """
 
     values: ValueClass | None = None
@@ -58,6 +60,8 @@ class RVFS:
     clone_episodes: int | None = None
     stationary: bool | None = None
     max_rounds: int | None = None
+    search: bool | None = None
+    sees: Literal["state", "observation"] | None = None
 
     def __post_init__(self) -> None:
         if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
@@ -69,10 +73,7 @@ class RVFS:
             raise ValueError(
                 f'schedule must be "sweep", "stream", "recursive" or None, not {self.schedule!r}.'
             )
-        if not isinstance(self.epsilon, numbers.Real) or not 0 < self.epsilon < 1:
-            raise ValueError(
-                f"epsilon is a share of the range of returns, between 0 and 1, not {self.epsilon!r}."
-            )
+        self._stream()  # It checks the settings that it takes.
         for name in (*_SIZES, "max_rounds"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 1 << 30)
@@ -102,8 +103,11 @@ class RVFS:
         sizes = {name: getattr(self, name) and int(getattr(self, name)) for name in _SIZES}
         return Settings(float(self.epsilon), stationary=bool(stationary), **sizes)
 
+    def _stream(self) -> Stream:
+        return Stream(search=self.search, sees=self.sees, core_size=self.core_size, epsilon=self.epsilon)
+
     def _runner(self, sim: Simulator, state: Any = None) -> Algorithm:
-        stream = Stream(float(self.epsilon), self.core_size)
+        stream = self._stream()
         sweep = Sweep(self.values, self.policies, self._settings(sim))
         if self.schedule in ("stream", "recursive"):
             return stream if self.schedule == "stream" else Recursive(sweep)

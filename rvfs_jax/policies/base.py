@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from rvfs_jax.kernels.backup import greedy
 from rvfs_jax.policies.action_values import ActionValues
+from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, PyTree, take, to_device
 
@@ -100,7 +101,8 @@ class Policy:
         ]
         family, obs = self.family.value, jax.tree.unflatten(structure, leaves)
         with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
-            if isinstance(family, ActionValues):
+            if isinstance(family, Actor | ActionValues):
+                legal = jnp.ones(self.num_actions, bool) if legal is None else legal
                 action = greedy(family.scores_at(self.params, obs, layer, legal), legal)
             else:
                 action = greedy(family.scores(take(self.params, layer), family.features(obs)), legal)

@@ -73,16 +73,13 @@ class SharedKeyPlanner(Planner):
     def value(self, observation: Observation, layer: ArrayLike, legal: Array | None = None) -> Array:
         assert self.values is not None
         legal = jnp.ones(self.sim.num_actions, bool) if legal is None else legal
-        value, advantages = take(
-            self.values.value.heads(self.params, observation, layer, legal), self.params["head"]
-        )
-        best = value + advantages[greedy(advantages, legal)]
-        return jnp.where(jnp.asarray(layer) < self.sim.horizon, best, 0)
+        estimate = self.values.value.value(self.params, observation, layer, legal)
+        return jnp.where(jnp.asarray(layer) < self.sim.horizon, estimate, 0)
 
     def look(self, key: Array, state: State, layer: ArrayLike) -> tuple[Array, Array, Transition]:
         assert self.values is not None
         draws, legal = draw_actions(key, self.sim, state, self.num_samples, shared_key=True)
-        discount = jnp.asarray(self.values.value.discounts, jnp.float32)[self.params["head"]]
+        discount = self.values.value.discount(self.params)
 
         def one(draw: Transition) -> Array:
             ahead = self.value(draw.observation, jnp.asarray(layer) + 1, self.sim.legal(draw.state))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rvfs_jax.adaptation import hidden
+from rvfs_jax.adaptation.base import Searches
 from rvfs_jax.adaptation.scoring import SHORTFALL, returned_round
 from rvfs_jax.run.folder import StoredRun
 
@@ -69,6 +70,15 @@ def core_text(run: StoredRun) -> str:
     share = f" of at most {room:,} ({held / room:.0%})" if room else ""
     return f"{held:,}{share}, " + (
         "for all layers" if stream else f"at layer {pairs.index(held)}, the fullest"
+    )
+
+
+def search_text(run: StoredRun) -> str:
+    last = next((one for one in reversed(run.rounds) if one.get("searches") is not None), None)
+    if last is None:
+        return ""
+    return Searches(last["searches"], last["paths"], last["search_steps"]).text(
+        (run.result or last)["simulator_steps"]
     )
 
 

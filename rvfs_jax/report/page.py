@@ -83,6 +83,7 @@ def _diagnosis(label: str, run: StoredRun, shown: bool) -> str:
         ("How it ended", result.get("message")),
         ("Failed test", diagnosis.test_text(run)),
         ("Core set", diagnosis.core_text(run)),
+        ("Searches", diagnosis.search_text(run)),
         ("Draws for a backup", last.get("num_samples")),
         *(("Warning", text) for text in result.get("warnings", ())),
     ]

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from rvfs_jax.adaptation.migration import has_old_stream
 from rvfs_jax.run import checkpoints, codec, identity
 from rvfs_jax.run.files import PARTIAL, check_version, to_json, write_whole
 
@@ -157,6 +158,11 @@ def _lowered(stored: dict[str, Any], record: dict[str, Any], spent: int) -> list
     return [f"max_steps was {old} and is now {new}, though it may only be raised"]
 
 
+def _holds_old_stream(buffer: np.ndarray) -> bool:
+    run = codec.unpack(buffer)
+    return isinstance(run, dict) and has_old_stream(run["state"])
+
+
 def lock(path: Path) -> IO[bytes]:
     """Hold a folder until the file is closed or the process ends, killed or not."""
     import fcntl  # POSIX only, and the rest of the package is not.
@@ -241,7 +247,8 @@ class RunFolder:
                 continue
             if not mark["ended"] or mark["budgets"] == len(record["budgets"]):
                 return state, mark
-            if "version" not in mark and record["settings"]["algorithm"] in _REDESIGNED:
+            redesigned = record["settings"]["algorithm"] in _REDESIGNED
+            if redesigned and ("version" not in mark or _holds_old_stream(state)):
                 return state, {**mark, "ended": False}
             checkpoints.discard(path)
         if self.damaged:

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import background
+from rvfs_jax.adaptation import background, migration
 from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
 from rvfs_jax.adaptation.scoring import SHORTFALL, Score, returned_round, shortfall
 from rvfs_jax.callbacks import own_errors
@@ -34,7 +34,7 @@ from rvfs_jax.run.timing import CompileClock
 
 DEFAULT_MAX_STEPS = 50_000_000
 DEFAULT_MAX_HOST_STEPS = 10_000_000
-_MOST_STEPS = 10**12
+MOST_STEPS = 10**12
 """A larger budget is as good as none, and would overflow the stream's count of iterations."""
 
 _WORK_PER_CHECKPOINT = 20
@@ -176,7 +176,7 @@ class Run:
     def _budget(self, step: int) -> tuple[int, bool]:
         """The ledger's `max_steps` and `patient` at this step."""
         chosen = [budget["max_steps"] for budget in self.budgets if budget["from_step"] <= step][-1]
-        return min(chosen or self.usual_steps, _MOST_STEPS), chosen is not None
+        return min(chosen or self.usual_steps, MOST_STEPS), chosen is not None
 
     def _fresh(self) -> RunState:
         max_steps, patient = self._budget(0)
@@ -232,6 +232,10 @@ class Run:
                 ) from None
             if "version" not in mark:
                 self._upgrade(mark["ended"])
+            if migration.has_old_stream(self.now.state) and not mark["ended"]:
+                # That learner cannot be replayed, so the latest budget holds from here.
+                self.now.status, self.now.message = None, ""
+                self.now.whole_steps = max(self.now.whole_steps, self.budgets[-1]["from_step"])
         elif budget != self._budget(0):
             self.now = self._fresh()
         if self.folder is not None:
@@ -301,7 +305,9 @@ class Run:
             place = (info.phase, int(info.layer), int(info.core_pairs))
             counts = (ledger.steps, ledger.max_steps, now.seconds)
             latest = now.rounds[-1] if now.rounds else None
-            job.progress(Progress(self.index, *place, *counts, latest, info.status is not None))
+            job.progress(
+                Progress(self.index, *place, *counts, latest, info.status is not None, info.searches)
+            )
         return info
 
     def _checkpoint(self) -> float:

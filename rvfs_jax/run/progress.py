@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from rvfs_jax.adaptation.base import Searches
+
 
 class Progress(NamedTuple):
     """Where a run stands after one step of its algorithm. `str` gives it as one line."""
@@ -21,6 +23,9 @@ class Progress(NamedTuple):
     seconds: float
     last_round: dict[str, Any] | None  # the metrics of the latest policy that was scored
     done: bool
+    searches: Searches | None = (
+        None  # the stream's: how many were `made`, how many `found` a path, their `steps`
+    )
 
     @property
     def steps_per_second(self) -> float:
@@ -32,6 +37,8 @@ class Progress(NamedTuple):
             f"{place}, {self.core_pairs:,} core pairs, "
             f"{self.simulator_steps:,} steps, {self.steps_per_second:,.0f} steps/s"
         )
+        if self.searches and self.searches.made:
+            line += f", {self.searches.text(self.simulator_steps)}"
         if (last := self.last_round) is None:
             return line
         return f"{line}, return {last['return_mean']:.4g} +/- {last['return_stderr']:.2g}"

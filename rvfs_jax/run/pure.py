@@ -10,19 +10,21 @@ from jax import Array
 
 from rvfs_jax.adaptation import plans
 from rvfs_jax.adaptation.base import Ledger
+from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.adaptation.sweep import Sweep, learner_for
 from rvfs_jax.algorithms.rvfs import RVFS
-from rvfs_jax.checks import check_shapes
+from rvfs_jax.checks import check_count, check_shapes
 from rvfs_jax.learners import stream, sweep
 from rvfs_jax.learners.sweep.config import memory_needed, steps_of_a_round
 from rvfs_jax.policies.base import observation_spec
 from rvfs_jax.protocol import Environment, Simulator
 from rvfs_jax.run.devices import default_memory
+from rvfs_jax.run.loop import MOST_STEPS
 from rvfs_jax.run.training import checked_memory, whole
 
 
 def learner(
-    env: Environment, algorithm: RVFS, *, max_steps: int, memory: int | None = None
+    env: Environment, algorithm: RVFS | Stream, *, max_steps: int, memory: int | None = None
 ) -> stream.Learner | sweep.Learner:
     """A run as pure functions, for use inside your own `jit`, `vmap` and `scan`.
 
@@ -32,16 +34,22 @@ def learner(
 
     Args:
         env: the environment. Its `step` must be JAX code.
-        algorithm: `RVFS(schedule="stream")`, or `RVFS(schedule="sweep", values=...)`. There is no pilot,
+        algorithm: `Stream()`, or `RVFS(schedule="sweep", values=...)`. There is no pilot,
             and no size grows.
         max_steps: the most simulator steps. The stream's learning rate falls to 0 over them.
         memory: the bytes that one seed's arrays should stay within; by default as for `train`.
     """
-    schedule = getattr(algorithm, "schedule", None) if isinstance(algorithm, RVFS) else None
-    if not (schedule == "stream" or (schedule == "sweep" and algorithm.values is not None)):
+    if isinstance(algorithm, RVFS) and algorithm.schedule == "stream":
+        if algorithm.max_rounds:
+            raise ValueError(
+                "The stream's learner scores no rounds, so leave max_rounds out and set max_steps."
+            )
+        algorithm = algorithm._stream()
+    sweeps = isinstance(algorithm, RVFS) and algorithm.schedule == "sweep" and algorithm.values is not None
+    if not (sweeps or isinstance(algorithm, Stream)):
         raise ValueError(
-            'learner takes RVFS(schedule="stream"), or RVFS(schedule="sweep", values=...) with a value '
-            "class. All else makes choices on the host: run it with train."
+            'learner takes Stream(), which is RVFS(schedule="stream"), or RVFS(schedule="sweep", values=...) '
+            "with a value class. All else makes choices on the host: run it with train."
         )
     if getattr(env, "host", False):
         raise ValueError("This simulator runs on the host, so no pure function can step it. Use train.")
@@ -50,13 +58,12 @@ def learner(
         whole("max_steps", max_steps),
         checked_memory(memory) or default_memory(),
     )
+    check_count("max_steps", max_steps, MOST_STEPS, usual=10**6)
     check_shapes(key, env)
     sim = Simulator.of(env)
-    if schedule == "sweep":
+    if isinstance(algorithm, RVFS):
         return _sweep(key, sim, algorithm, max_steps, memory)
-    if algorithm.max_rounds:
-        raise ValueError("The stream's learner scores no rounds, so leave max_rounds out and set max_steps.")
-    config = stream.configure(key, sim, max_steps, memory, algorithm.core_size)
+    config = algorithm.configure(key, sim, max_steps, memory)
     if not config.iterations:
         raise ValueError(
             f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}."

@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 
 from rvfs_jax.policies.action_values import ActionValues
+from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Constant, Policy
 from rvfs_jax.policies.decoder import DecoderPolicies
 from rvfs_jax.policies.finite import FinitePolicies, GreedyMembers
@@ -37,6 +38,7 @@ _ENTRY = "rvfs-jax policy"
 
 FAMILIES: dict[str, type] = {
     "action_values": ActionValues,
+    "actor": Actor,
     "constant": Constant,
     "decoder": DecoderPolicies,
     "finite": FinitePolicies,

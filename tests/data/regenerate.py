@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import rvfs_envs
@@ -81,14 +82,14 @@ def mixed_actions(policy):
     return jax.jit(jax.vmap(policy))(mixed_observations(), np.arange(40) % 5).tolist()
 
 
-def write_action_values(path):
-    """A network with random weights, and what it does."""
-    family, observations = storage.FAMILIES["action_values"](5, 4, hidden=8), mixed_observations()
-    params, rng = jax.jit(family.init)(jax.random.key(0), take(observations, 0)), np.random.default_rng(0)
+def write_actor(path):
+    """A network with random weights, and what it does. `action-values-v1` was made in the same way."""
+    family, observations = storage.FAMILIES["actor"](5, 4, hidden=8), mixed_observations()
+    params, rng = family.init(jax.random.key(0), take(observations, 0), 1), np.random.default_rng(0)
     leaves = jax.tree.leaves(observations)
-    params["scales"] = [encoding.measure(*pair, 1.0) for pair in zip(params["scales"], leaves, strict=True)]
-    params["weights"]["heads"]["kernel"] = rng.normal(size=(8, 15)).astype(np.float32)
-    params["units"]["advantage"], params["dither"] = np.ones(3, np.float32), np.float32(0.5)
+    for name, follow in (("scales", encoding.measure), ("knots", encoding.follow_knots)):
+        params[name] = [follow(old, jnp.asarray(x), 1.0) for old, x in zip(params[name], leaves, strict=True)]
+    params["weights"]["heads"]["kernel"] = rng.normal(size=(8, 5)).astype(np.float32)
     policy = rvfs.Policy(Bundle(family), params, 5, 4, tuple((x.shape[1:], x.dtype.name) for x in leaves))
     rvfs.save(path / "policy.safetensors", policy)
     (path / "actions.json").write_text(json.dumps(mixed_actions(policy)) + "\n")
@@ -99,9 +100,10 @@ def train_sample(run_dir, progress):
     return rvfs.train(jax.random.key(0), env, run_dir=run_dir, resume=True, progress=progress, devices=1)
 
 
-def stream_sample(run_dir, progress):
+def stream_sample(run_dir, progress, steps=16_000):
+    """`stream-run-v1-finished` is this call, run to its end by commit 9d3c004."""
     env, key = rvfs_envs.make("put", horizon=3), jax.random.key(0)
-    return rvfs.train(key, env, max_steps=16_000, run_dir=run_dir, resume=True, progress=progress, devices=1)
+    return rvfs.train(key, env, max_steps=steps, run_dir=run_dir, resume=True, progress=progress, devices=1)
 
 
 def write_run(path, train=train_sample, stop=lambda progress: progress.phase == "backward"):
@@ -123,7 +125,7 @@ def write_stream_run(path):
 if __name__ == "__main__":
     for name, write in (
         ("policy-v1", write_policies),
-        ("action-values-v1", write_action_values),
+        ("actor-v1", write_actor),
         ("policy-v2", write_points),
         (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),

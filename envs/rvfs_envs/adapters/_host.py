@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 
 from rvfs_envs.adapters import _ale, _copies, _discovery, _proof
+from rvfs_envs.adapters._description import Describer
 from rvfs_envs.adapters._layers import REMEDY, Layers, Seen, layers_of
 from rvfs_envs.adapters._snapshot import fingerprint
 
@@ -83,6 +85,7 @@ class HostSimulator:
         self._constants = self.stack.fingerprints(self._fields)
         self._origin = self._save()
         self.example = self.start(1)
+        self._describer = Describer(self._values())
         drawn = fingerprint(self.stack.generator)
         self.stack.seed(1)
         self._one_start = not self._tell and drawn == fingerprint(self.stack.generator)
@@ -111,6 +114,17 @@ class HostSimulator:
                 outcomes.append(Outcome(self._save(), seen))
             self._check_constants()
         return outcomes
+
+    def describe(self, snapshots: Sequence[bytes]) -> list[tuple[np.ndarray, np.ndarray]]:
+        with self._lock:
+            descriptions = []
+            for snapshot in snapshots:
+                self._restore(snapshot)
+                descriptions.append(self._describer(self._values()))
+        return descriptions
+
+    def _values(self) -> list[Any]:
+        return [*self._snapshots.values(), *([self._emulator.getRAM()] if self._emulator else [])]
 
     def _save(self) -> bytes:
         snapshot = self._snapshots.save()

@@ -101,8 +101,11 @@ class Snapshots:
         self._slots = [(vars(objects[which]), name) for which, name in fields]
         self._pack, self._unpack = pack or msgpack.Packer(default=_encode, strict_types=True).pack, unpack
 
+    def values(self) -> list[Any]:
+        return [attributes.get(name, ABSENT) for attributes, name in self._slots]
+
     def save(self) -> bytes:
-        return self._pack([attributes.get(name, ABSENT) for attributes, name in self._slots])
+        return self._pack(self.values())
 
     def restore(self, data: bytes) -> None:
         for (attributes, name), value in zip(self._slots, self._unpack(data), strict=True):

@@ -10,6 +10,7 @@ from typing import Any
 
 from rvfs_envs import _checks as check
 from rvfs_envs.adapters._common import construct, keywords
+from rvfs_envs.adapters.craftax import CraftaxAdapter
 from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
 from rvfs_envs.adapters.gymnax import GymnaxAdapter
 from rvfs_envs.adapters.jumanji import JumanjiAdapter
@@ -25,6 +26,8 @@ _FOREIGN: tuple[tuple[str, str, Any], ...] = (
     ("xminigrid.environment", "Environment", XMiniGridAdapter),
     ("jumanji", "Environment", JumanjiAdapter),
     ("pgx", "Env", PgxAdapter),
+    ("craftax.environment_base.environment_bases", "EnvironmentNoAutoReset", CraftaxAdapter),
+    ("craftax.environment_base.environment_bases", "EnvironmentAutoReset", CraftaxAdapter),
 )
 
 

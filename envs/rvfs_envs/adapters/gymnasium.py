@@ -118,6 +118,8 @@ class GymnasiumAdapter:
             )
         example = self._stack([self._simulator.example])
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
+        (described,) = self._simulator.describe([self._simulator.example.snapshot])
+        self._described = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in described)
 
     def init(self, key: jax.Array) -> AdapterState:
         if isinstance(seed := _seed(key), jax.core.Tracer):
@@ -141,6 +143,10 @@ class GymnasiumAdapter:
     def legal_actions(self, state: AdapterState) -> jax.Array:
         return jnp.ones(self.num_actions, bool) if state.legal is None else state.legal
 
+    def describe_state(self, state: AdapterState) -> Any:
+        """What a search reads: the simulator's attributes, an emulator's memory, and the observation."""
+        return _callback.call(self._describe_batch, self._described, state.inner), state.observation
+
     def encode(self, observation: Any) -> Any:
         """An observation of the simulator's own, in the form that a policy takes."""
         return jax.tree.map(lambda x: x[0], self._gather(self._space, [observation]))
@@ -150,13 +156,18 @@ class GymnasiumAdapter:
         return self._scatter(words.shape[:-1], rows, self._simulator.reset(_seeds(words, rows)))
 
     def _step_batch(self, words: Any, snapshot: Snapshot, action: Any, done: Any) -> Any:
-        rows, width = np.flatnonzero(~np.asarray(done)), self._simulator.capacity
-        data, sizes = np.asarray(snapshot.data).tobytes(), np.asarray(snapshot.size).ravel()[rows].tolist()
-        saved = [
-            data[first : first + size] for first, size in zip((rows * width).tolist(), sizes, strict=True)
-        ]
-        actions = np.asarray(action).ravel()[rows].tolist()
+        rows = np.flatnonzero(~np.asarray(done))
+        saved, actions = self._saved(snapshot, rows), np.asarray(action).ravel()[rows].tolist()
         return self._scatter(np.shape(done), rows, self._simulator.step(_seeds(words, rows), saved, actions))
+
+    def _describe_batch(self, snapshot: Snapshot) -> Any:
+        found = self._simulator.describe(self._saved(snapshot, np.arange(np.size(snapshot.size))))
+        return tuple(np.reshape(x, (*np.shape(snapshot.size), -1)) for x in zip(*found, strict=True))
+
+    def _saved(self, snapshot: Snapshot, rows: np.ndarray) -> list[bytes]:
+        data, sizes = np.asarray(snapshot.data).tobytes(), np.asarray(snapshot.size).ravel()[rows].tolist()
+        firsts = (rows * self._simulator.capacity).tolist()
+        return [data[first : first + size] for first, size in zip(firsts, sizes, strict=True)]
 
     def _scatter(self, batch: tuple[int, ...], rows: np.ndarray, outcomes: Sequence["Outcome"]) -> Any:
         """The outcomes at these rows of the flattened batch, and zeros elsewhere."""

@@ -1,4 +1,4 @@
-"""The stream: RVFS with one network for all layers and a core set that lasts. See docs/stream.md."""
+"""The stream: searches for paths, and one actor for all layers. See docs/stream.md."""
 
 from rvfs_jax.learners.stream.config import Config, configure
 from rvfs_jax.learners.stream.learner import Info, Learner, State

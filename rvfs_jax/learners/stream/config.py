@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.checks import TooLargeError
-from rvfs_jax.policies.action_values import ActionValues
+from rvfs_jax.kernels.search import BATCH, Sees
+from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import nbytes
 
-_WALKERS, _MOST_WALKERS, _LENGTH, _CORE_SIZE = 32, 1024, 32, 3072
-_LEAST_CORE_SIZE = 6
+_WALKERS, _MOST_WALKERS, _LENGTH = 32, 1024, 32
+_CORE_SIZE, _BEAM = 16384, 512
+"""The most. Each also stays within a sixteenth of the memory."""
 
 _LEAST_ITERATIONS, _LEAST_UPDATES = 2000, 3000
 """An accelerator gets more walkers while a run keeps this many iterations. A short run reuses its data."""
@@ -30,8 +32,9 @@ class Config:
     minibatch: int
     core_size: int
     iterations: int
-    resets: bool = True  # False starts every walker afresh, and gives none a shadow
-    shared_key: bool = True  # False gives each draw of a pair a key of its own
+    beam: int  # the widest search; 0 for none
+    sees: Sees = "state"
+    shared_key: bool = True  # False gives twins starts and keys of their own
 
     @property
     def batch(self) -> int:
@@ -47,31 +50,34 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, core_size: in
     """
     state = jax.eval_shape(Simulator.init, sim, key)
     observation = jax.eval_shape(Simulator.observe, sim, state)
-    params = jax.eval_shape(ActionValues(sim.horizon, sim.num_actions).init, key, observation)
+    params = jax.eval_shape(lambda x: Actor(sim.horizon, sim.num_actions).init(key, x, 1), observation)
     entries = sum(leaf.size for leaf in jax.tree.leaves(observation))
     # A step of the walk is held about three times, and the fit widens each entry to several floats.
-    row = 3 * nbytes((state, observation)) + 32 * (entries + 4 * sim.num_actions)
-    place, fixed = 3 * (nbytes(state) + min(entries, 1024)), 8 * nbytes(params) + (8 << 20)
+    row = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions)
+    place, fixed = 3 * (nbytes(state) + 16), 8 * nbytes(params) + (8 << 20)
 
     walkers = _WALKERS
     if jax.default_backend() != "cpu":
         wanted = max(steps // (_LENGTH * _LEAST_ITERATIONS), 1)
         walkers = int(np.clip(1 << wanted.bit_length() - 1, _WALKERS, _MOST_WALKERS))
-    length = int(np.clip(steps // (16 * walkers), 1, _LENGTH))
-    least_core = max(core_size or 0, _LEAST_CORE_SIZE)
-    while (spare := memory - fixed - sim.round_up(walkers) * (length + 4) * row) < least_core * place:
+    length, least = int(np.clip(steps // (16 * walkers), 1, _LENGTH)), (core_size or 1) * place
+    while (spare := memory - fixed - sim.round_up(walkers) * (length + 4) * (row + place // 4)) < least:
         if walkers <= 16 and length <= 4:
             raise TooLargeError(
-                f"The stream needs at least {(memory - spare + least_core * place) / 2**30:,.3g} GiB for "
+                f"The stream needs at least {(memory - spare + least) / 2**30:,.3g} GiB for "
                 f"observations of {entries:,} entries, states of {nbytes(state):,} bytes and a core set of "
-                f"{least_core:,}, but memory allows {memory:,} bytes. Raise memory (--memory-gib), or make "
-                "the observation, the state or core_size smaller."
+                f"{core_size or 1:,}, but memory allows {memory:,} bytes. Raise memory (--memory-gib), or "
+                "make the observation, the state or core_size smaller."
             )
         walkers, length = (walkers // 2, length) if walkers > 16 else (walkers, length // 2)
-    walkers = sim.round_up(walkers)
+    walkers = 2 * sim.round_up(walkers // 2)
     batch = walkers * length
     iterations = steps // batch
     updates = int(np.clip(_LEAST_UPDATES // max(iterations, 1), 4, 32))
     minibatch = min(max(2 * batch // updates, 128), batch)
-    size = least_core if core_size else min(_CORE_SIZE * max(walkers // _WALKERS, 1), spare // place)
-    return Config(walkers, length, updates, minibatch, size, iterations)
+    size = core_size or int(
+        np.clip(min(spare // 2, 3 * memory // 16) // place, 1, min(_CORE_SIZE, steps // 16 + 1))
+    )
+    room = min(spare - (size + sim.horizon) * place, 3 * memory // 16)  # A path holds a state for each layer.
+    beam = int(np.clip(room // (place + 16 * (sim.horizon + 2 * sim.num_actions)), 0, _BEAM)) // BATCH * BATCH
+    return Config(walkers, length, updates, minibatch, size, iterations, beam)

@@ -1,41 +1,38 @@
-"""One iteration of the stream: reset, walk, test the width, fit."""
+"""One iteration of the stream: search if it is due, then walk and fit."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import Array
 
+from rvfs_jax.kernels.search import BATCH, search
 from rvfs_jax.learners.stream import fit
 from rvfs_jax.learners.stream.config import Config
-from rvfs_jax.learners.stream.core import Core, Places
-from rvfs_jax.learners.stream.fit import Moments, rows
-from rvfs_jax.learners.stream.muon import optimiser
-from rvfs_jax.learners.stream.survey import Survey, coordinates
-from rvfs_jax.learners.stream.trials import HEADS, Trials
-from rvfs_jax.learners.stream.walk import FRESH, Roles, Steps, Walkers, leaders, walk
-from rvfs_jax.policies.action_values import DISCOUNTED, ActionValues, Params
+from rvfs_jax.learners.stream.core import Core
+from rvfs_jax.learners.stream.effort import Effort
+from rvfs_jax.learners.stream.walk import Starts, Walkers, streams_of, walk
+from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.policies.planner import Planner, SharedKeyPlanner
 from rvfs_jax.protocol import Fault, Simulator, all_finite
-from rvfs_jax.pytrees import Bundle, select, take
+from rvfs_jax.pytrees import Bundle, if_so, take
 
-_PAIRS_FROM, _PAIRS_UNTIL = 0.7, 0.9
-"""The correlation of a pair's backups at which more walkers get a shadow, and at which all do."""
+_DISCOUNT = 0.99
+"""It is a device for learning, which a horizon within its reach does not get."""
 
-_EXPLORING_DENSE, _EXPLORING_SPARSE = 0.1, 0.4
-"""The share of a period in which width is sought: if the reward changes at every step, and if it hardly does.
+_SENT = 0.5
+"""The share of walkers that start on paths, at the most need. It falls to 0 over the run."""
 
-Far states cost the network precision where the policy goes, and a dense reward is a guide of its own.
-"""
+_IMITATION, _UNTIL, _SHOWN = 0.3, 0.5, 1 / 8
+"""Its weight at the most need; the share of the run in which that falls to 0; its share of a minibatch."""
 
-_TRIAL_SHARE = 0.1
-"""The trials remember about this share of a run."""
+_LONGEST_SEARCH = 0.05
+"""The share of a run that one search may take at the most need."""
 
 _PLANNER_SAMPLES = 8
 
@@ -45,26 +42,49 @@ class State(NamedTuple):
 
     iteration: Array  # [] int32
     period: Array  # [2] int32: the iterations between which the learning rate falls to 0
-    params: Params
-    momenta: optax.OptState
-    moments: Moments
+    owed: Array  # [] int32: the steps taken beyond a batch for each iteration. It is at most 0 at the end.
+    model: fit.Model
     walkers: Walkers
-    survey: Survey
+    starts: Starts
     core: Core
-    trials: Trials
-    density: Array  # [] float32: how often the reward changes within an episode, its last step aside
+    effort: Effort
+
+    @property
+    def span(self) -> Array:
+        return jnp.maximum(self.period[1] - self.period[0], 1).astype(jnp.float32)
+
+    @property
+    def progress(self) -> Array:
+        return ((self.iteration - self.period[0]).astype(jnp.float32) / self.span).clip(0, 1)
 
 
 class Info(NamedTuple):
-    """What one iteration did."""
+    """What one iteration did. All but `fault_observation` are `[]`."""
 
-    simulator_steps: Array  # [] int32
-    episodes: Array  # [] int32: those that ended, of the walkers that began at a fresh start
-    return_sum: Array  # [] float32: their returns, which exploration lowers
-    core_size: Array  # [] int32
-    fault: Array  # [] int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
-    fault_layer: Array  # [] int32: 0 if there is no fault
+    simulator_steps: Array  # int32, a search's included
+    episodes: Array  # int32: those that ended, of the walkers that began at a fresh start
+    return_sum: Array  # float32: their returns, with actions drawn from the actor
+    core_size: Array  # int32
+    fault: Array  # int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
+    fault_layer: Array  # int32: 0 if there is no fault
     fault_observation: Array  # [9] float32: the first entries of the stepped state's, padded with infinities
+    searches: Array  # int32: 0 or 1
+    paths: Array  # int32: 1 if the search beat the policy
+    search_steps: Array  # int32
+    diverged: Array  # int32: 1 if the fit gave weights that are not finite, and was undone
+
+    @staticmethod
+    def zeros() -> Info:
+        floats = {"return_sum": jnp.float32(0), "fault_observation": jnp.zeros(Fault.SHOWN + 1, jnp.float32)}
+        return Info(**dict.fromkeys(Info._fields, jnp.int32(0)) | floats)
+
+    def faulted(self, code: Array, layer: Array, glimpse: Array) -> Info:
+        """With this fault, if it is one and the first."""
+        first, old = (code != Fault.NONE) & (self.fault == Fault.NONE), self[4:7]
+        code, layer, glimpse = (
+            jnp.where(first, x, y).astype(y.dtype) for x, y in zip((code, layer, glimpse), old, strict=True)
+        )
+        return self._replace(fault=code, fault_layer=layer, fault_observation=glimpse)
 
 
 def _check(state: State) -> None:
@@ -94,149 +114,130 @@ class Learner:
         return self.config.iterations
 
     @property
-    def _network(self) -> ActionValues:
-        return ActionValues(self.sim.horizon, self.sim.num_actions)
-
-    def _fresh(self, key: Array, count: int) -> tuple[Places, Array]:
-        """Fresh starts, and whether any had an observation that is not finite."""
-        drawing, naming = jax.random.split(key)
-        states = jax.vmap(self.sim.init)(jax.random.split(drawing, count))
-        finite = jax.vmap(lambda x: all_finite(self.sim.observe(x)))(states)
-        states = take(states, jnp.where(finite, jnp.arange(count), finite.argmax()))
-        lineage = jax.random.randint(naming, (), 0, 1 << 24, jnp.int32) + jnp.arange(count, dtype=jnp.int32)
-        return Places(states, jnp.zeros(count, jnp.int32), lineage), ~finite.all()
+    def _actor(self) -> Actor:
+        return Actor(self.sim.horizon, self.sim.num_actions)
 
     @jax.jit
     def init(self, key: Array) -> State:
         """The state before the first iteration. It takes no simulator step."""
-        starting, weighting = jax.random.split(key)
-        network, starts = self._network, self._fresh(starting, self.config.walkers)[0]
-        observations = jax.vmap(self.sim.observe)(starts.state)
-        reached = coordinates(observations)
-        survey, cells, _ = Survey.around(reached[0]).visit(reached, jnp.zeros(len(reached), jnp.float32))
-        trials = Trials.begin(self.sim.horizon, network.discounts[DISCOUNTED])
-        params = network.init(weighting, take(observations, 0)) | trials.choice()
+        (starting, weighting), sim, streams = jax.random.split(key), self.sim, streams_of(self.config)
+        starts = Starts.draw(starting, sim, self.config.walkers, jnp.array(False))
+        one, discount = take(starts.state, 0), jnp.where(sim.horizon * (1 - _DISCOUNT) < 1.001, 1, _DISCOUNT)
         return State(
             jnp.int32(0),
             jnp.array([0, self.iterations], jnp.int32),
-            params,
-            optimiser().init(params["weights"]),
-            Moments.zeros(len(network.discounts)),
-            Walkers.at(starts),
-            survey,
-            Core.empty(starts, cells, self.config.core_size),
-            trials,
-            jnp.float32(0),
+            jnp.int32(0),
+            fit.Model.of(self._actor.init(weighting, sim.observe(one), discount)),
+            Walkers.at(take(starts.state, streams), jnp.zeros_like(streams), fresh=True),
+            starts._replace(used=streams[-1] + 1),
+            Core.empty(one, self.config.core_size),
+            Effort.begin(),
         )
 
     @jax.jit
     def step(self, key: Array, state: State) -> tuple[State, Info]:
-        """One iteration, at a cost of `info.simulator_steps`."""
+        """One iteration, at a cost of `info.simulator_steps`.
+
+        Each is worth one batch of steps. Those after a search do nothing until it is paid for.
+        """
         _check(state)
-        sim, config, network = self.sim, self.config, self._network
-        resetting, walking, admitting, fitting = jax.random.split(key, 4)
-        span = jnp.maximum(state.period[1] - state.period[0], 1).astype(jnp.float32)
-        progress = ((state.iteration - state.period[0]).astype(jnp.float32) / span).clip(0, 1)
-        until = _EXPLORING_SPARSE + state.density * (_EXPLORING_DENSE - _EXPLORING_SPARSE)
-        pairs, roles = self._pairs(state), Roles.of(config, (progress < until) | state.trials.flat)
-        walks = leaders(config.walkers, pairs) == jnp.arange(config.walkers)
+        (searching, learning), effort, batch = jax.random.split(key), state.effort, self.config.batch
+        effort = effort._replace(credit=effort.credit + effort.share * (1 - state.progress) * batch)
+        both = state._replace(effort=effort), Info.zeros()
+        if self.config.beam:
+            due = effort.due & (state.owed <= 0) & (state.iteration < state.period[1] - 1)
+            both = if_so(due, functools.partial(self._search, searching), both)
+        state, info = if_so(both[0].owed <= 0, functools.partial(self._learn, learning), both)
+        info = info._replace(core_size=state.core.size)
+        return state._replace(iteration=state.iteration + 1, owed=state.owed - batch), info
 
-        core, walkers, starts, bad_start = self._reset(resetting, state, roles.origin, walks)
-        age = state.iteration.astype(jnp.float32) / state.period[1].clip(1).astype(jnp.float32)
-        walkers, steps = walk(walking, sim, config, network, state.params, roles, walkers, starts, pairs, age)
-        survey, core, bonus = self._test(state.survey, core, steps, walkers, roles.origin, pairs)
+    def _search(self, key: Array, both: tuple[State, Info]) -> tuple[State, Info]:
+        """Search from a fresh start, guided by the network, and keep the path if it beats the policy."""
+        (state, info), config, (picking, searching) = both, self.config, jax.random.split(key)
+        effort, params = state.effort, state.model.params
+        longest = jnp.minimum(effort.share / 4, _LONGEST_SEARCH) * state.span
+        longest = jnp.minimum(longest, (state.period[1] - state.iteration - 1).astype(jnp.float32))
 
-        data = fit.examples(network, steps, bonus, pairs, state.density)
-        errors = data.error[:, state.params["head"]]
-        core = core.admit_surprising(
-            admitting, rows(steps.places), errors, config.walkers // 4, state.iteration
+        def guide(*seen: Any) -> tuple[Array, Array]:
+            value, logits = self._actor.heads(params, *seen)
+            return value, effort.trust * logits
+
+        path = search(
+            searching,
+            self.sim,
+            take(state.starts.state, jax.random.randint(picking, (), 0, config.walkers)),
+            beam=config.beam,
+            narrowed=jnp.round(effort.beam / BATCH) * BATCH,
+            enough=effort.bar,
+            max_steps=jnp.minimum(config.batch * longest, 2**27),
+            guide=guide,
+            surprise=jnp.where(effort.lucky, params["units"]["value"], jnp.inf),
+            sees=config.sees,
         )
-        params, moments = fit.rescale(network, state.params, state.moments, data, state.iteration, progress)
-        params, momenta = fit.descend(
-            fitting, config, network, params, state.momenta, moments, data, progress
+        found, steps = path.live.any() & (path.worth > effort.bar), path.simulator_steps
+        core, effort = (
+            state.core.add(path, params["discount"], found),
+            effort.searched(path, found, config.beam),
+        )
+        info = info._replace(
+            simulator_steps=steps, searches=jnp.int32(1), paths=found.astype(jnp.int32), search_steps=steps
+        )
+        return state._replace(owed=state.owed + steps, core=core, effort=effort), info.faulted(*path[-3:])
+
+    def _learn(self, key: Array, both: tuple[State, Info]) -> tuple[State, Info]:
+        """Walk on fresh keys, some walkers from the paths, and fit. The paths count for less and less."""
+        (state, info), sim, config, actor = both, self.sim, self.config, self._actor
+        (sending, showing, walking, fitting), progress = jax.random.split(key, 4), state.progress
+        use = state.effort.need * (state.core.size > 0)
+        places = take(state.core.sample(sending, config.walkers), streams_of(config))
+        on_paths = Walkers.at(places.state, places.layer, fresh=False)
+        sent = jnp.arange(config.walkers) // 2 * 2 < _SENT * use * (1 - progress) * config.walkers
+        walkers, starts, steps, last = walk(
+            walking, sim, config, actor, state.model.params, state.walkers, state.starts, on_paths, sent
         )
 
-        whole = steps.ended & walks & (roles.origin == FRESH)
-        counted = whole & (roles.candidate == np.arange(len(HEADS))[:, None, None])
-        keep = jnp.exp(-1 / (_TRIAL_SHARE * span))
-        trials = state.trials.record(steps.earned.ravel(), counted.reshape(len(HEADS), -1), keep)
+        hints = state.core.sample(
+            showing, config.updates * int(_SHOWN * config.minibatch) * bool(config.beam)
+        )
+        seen, legal = jax.vmap(lambda x: (sim.observe(x), sim.legal(x)))(hints.state)
+        shown = fit.Examples(seen, hints.layer, legal, hints.action, hints.worth)
+        model, data, advantages = fit.prepare(actor, state.model, steps, last, state.effort, progress)
+        walked = data, advantages, steps.log_chance.ravel()
+        model = fit.descend(
+            fitting,
+            config,
+            actor,
+            model,
+            walked,
+            shown,
+            _IMITATION * use * (1 - progress / _UNTIL).clip(0),
+            progress,
+        )
+        sound = all_finite((model.params["weights"], model.params["units"], model.moments))
+        model = jax.tree.map(lambda new, old: jnp.where(sound, new, old), model, state.model)
+
         worst = steps.fault.argmax()
-        info = Info(
-            jnp.int32(config.batch),
-            whole.sum(dtype=jnp.int32),
-            (whole * steps.earned).sum(),
-            core.size,
-            jnp.maximum(steps.fault.max(), bad_start),
-            jnp.where(bad_start, Fault.AT_START, steps.places.layer.ravel()[worst] * steps.fault.any()),
-            sim.glimpse(take(steps.places.state, jnp.unravel_index(worst, steps.fault.shape))),
+        info = info.faulted(starts.fault, jnp.int32(Fault.AT_START), info.fault_observation)
+        info = info.faulted(
+            steps.fault.max(), data.layer[worst], Fault.glimpse(take(data.observation, worst))
         )
-        params |= trials.choice()
-        changes = (steps.reward != jnp.roll(steps.reward, 1, 0)) & ~(
-            steps.ended | jnp.roll(steps.ended, 1, 0)
+        info = info._replace(
+            simulator_steps=info.simulator_steps + config.batch,
+            episodes=steps.whole.sum(dtype=jnp.int32),
+            return_sum=(steps.whole * steps.earned).sum(),
+            diverged=(~sound).astype(jnp.int32),
         )
-        density = state.density + (changes.mean(dtype=jnp.float32) - state.density) / (
-            state.iteration.astype(jnp.float32) + 1
-        )
-        parts = params, momenta, moments, walkers, survey, core, trials, density
-        return State(state.iteration + 1, state.period, *parts), info
-
-    def _pairs(self, state: State) -> Array:
-        """A shadow costs a step that could have shown a new state. It pays where it cancels most noise."""
-        correlation = state.moments.correlation[state.params["head"]]
-        share = ((correlation - _PAIRS_FROM) / (_PAIRS_UNTIL - _PAIRS_FROM)).clip(
-            1 / 8, 1
-        ) * self.config.resets
-        return jnp.round(share * (self.config.walkers // 2)).astype(jnp.int32)
-
-    def _reset(
-        self, key: Array, state: State, origin: Array, walks: Array
-    ) -> tuple[Core, Walkers, Places, Array]:
-        """Draw this iteration's starts of each kind, and send half of the core's walkers to one at once."""
-        config = self.config
-        count = config.walkers + max(2 * config.batch // self.sim.horizon, config.walkers)
-        keys = jax.random.split(key, 4)
-        fresh, bad_start = self._fresh(keys[0], count)
-        core, wide = state.core.widest(keys[1], state.survey, count)
-        starts = jax.tree.map(lambda *x: jnp.stack(x), fresh, core.surprising(keys[2], count), wide)
-        sent = walks & (origin != FRESH) & jax.random.bernoulli(keys[3], 0.5, origin.shape)
-        walkers = select(sent, Walkers.at(take(starts, (origin, np.arange(config.walkers)))), state.walkers)
-        return core.worn(walkers.places.lineage, jnp.zeros_like(sent), sent), walkers, starts, bad_start
-
-    def _test(
-        self, survey: Survey, core: Core, steps: Steps, walkers: Walkers, origin: Array, pairs: Array
-    ) -> tuple[Survey, Core, Array]:
-        """Measure the width of each state reached and keep the widest. Gives the exploring head's rewards."""
-        config, slots = self.config, jnp.arange(self.config.walkers)
-        walks, half = leaders(config.walkers, pairs) == slots, config.walkers // 2
-        before, after = map(jax.vmap(coordinates), (take(steps.observation, np.s_[:, :half]), steps.reached))
-        if config.shared_key:
-            both = (slots < pairs) & ~steps.ended & ~steps.ended[:, ::-1]
-            survey = survey.compare(
-                *rows((before, after[:, :half], after[:, ::-1][:, :half], both[:, :half]))
-            )
-        time = (steps.places.layer + 1).astype(jnp.float32) / self.sim.horizon
-        survey, cells, widths = survey.visit(*rows((after, time)))
-        widths = widths.reshape(time.shape)
-
-        following = jax.tree.map(
-            lambda x, last: jnp.concatenate([x[1:], last[None]]), steps.places, walkers.places
-        )
-        restarted, fresh = steps.ended & walks, origin == FRESH
-        core = core.worn(*rows((following.lineage, restarted & fresh, restarted & ~fresh)))
-        core = core.admit_wide(rows(following), cells, (widths * (walks & ~steps.ended)).ravel())
-        # Rewarding the rise, and only once, keeps an explorer from loitering where the width is large.
-        earlier = jnp.concatenate([widths[:1], widths[:-1]])[:, leaders(config.walkers, pairs)]
-        again = jnp.concatenate([steps.repeated[1:], steps.repeated[-1:]]) & walks
-        return survey, core, jnp.maximum(widths - earlier / 2, 0) * ~again
+        effort = state.effort.walked(steps.earned.ravel(), steps.whole.ravel())
+        return State(*state[:2], state.owed + config.batch, model, walkers, starts, state.core, effort), info
 
     def policy(self, state: State) -> Policy:
         """The executable policy, as `train` returns it."""
         _check(state)
-        spec = observation_spec(jax.random.key(0), self.sim)
-        return Policy(
-            Bundle(self._network), state.params, self.sim.horizon, self.sim.num_actions, spec
-        ).acting_in(self.sim)
+        sim, spec = self.sim, observation_spec(jax.random.key(0), self.sim)
+        # Where rewards are rare, a policy that is stuck gets no sign of it, and needs all its actor's noise.
+        params = state.model.params | {"dither": (1 + state.effort.need) / 2}
+        return Policy(Bundle(self._actor), params, sim.horizon, sim.num_actions, spec).acting_in(sim)
 
     def planner(self, policy: Policy) -> Planner:
-        """The best backup of the values behind `policy`, from fresh draws."""
+        """The best backup of the value behind `policy`, from fresh draws."""
         return SharedKeyPlanner(self.sim.for_users(), policy.family, policy.params, _PLANNER_SAMPLES)

@@ -54,6 +54,4 @@ def optimiser() -> optax.GradientTransformation:
         "adam": optax.scale_by_adam(b2=0.99),
         "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(_HEAD_SIZE)),
     }
-    return optax.chain(
-        optax.clip_by_global_norm(10.0), optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))
-    )
+    return optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))

@@ -1,0 +1,100 @@
+"""The network of the stream, which serves every layer. Stored policies depend on all of this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvfs_jax import encoding
+from rvfs_jax.features import fingerprint, scramble
+from rvfs_jax.protocol import Observation
+
+_PLACED, _POOLED = 512, 32
+"""The features of a grid: about this many that belong to a place, and this many that do not."""
+
+Params = dict[str, Any]
+"""`scales` for each leaf, the network's `weights`, the `units` of its values, and the `dither`."""
+
+
+def _strongest(patches: Array, filters: Array) -> tuple[Array, Array]:
+    """Each filter's largest response, or 0, and which of at most 256 patches gave it.
+
+    The patch's number rides in the lowest bits, since a CPU is many times slower at `argmax`.
+    """
+    bits = jax.lax.bitcast_convert_type(jnp.maximum(patches @ filters, 0).astype(jnp.float32), jnp.int32)
+    best = (bits & 0x7FFFFF00 | jnp.arange(len(patches), dtype=jnp.int32)[:, None]).max(0)
+    return jax.lax.bitcast_convert_type(best & ~255, jnp.float32), best & 255
+
+
+@jax.custom_jvp
+def _pool(patches: Array, filters: Array) -> Array:
+    """`relu(patches @ filters).max(0)`, with a derivative that touches only the patches that won."""
+    return _strongest(patches, filters)[0]
+
+
+@_pool.defjvp
+def _pool_change(inputs: tuple[Array, Array], changes: tuple[Array, Array]) -> tuple[Array, Array]:
+    (patches, filters), (largest, rows) = inputs, _strongest(*inputs)
+    change = changes[0][rows] * filters.T + patches[rows] * changes[1].T
+    return largest, (largest > 0) * change.sum(1)
+
+
+class _Grid(nn.Module):
+    """One convolution, read twice: by place, and as the largest response anywhere."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = min(3 if min(x.shape[:2]) >= 6 else 2, *x.shape[:2])
+        rows, columns = (side - kernel + 1 for side in x.shape[:2])
+        if x.shape[2] > 16:
+            x = nn.Dense(8 if kernel == 3 and x.shape[2] <= 64 else 16, use_bias=False, name="cells")(x)
+        # As a product over patches: the CPU backend is slow at a convolution's gradient inside a loop.
+        shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
+        patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
+        placed = nn.Dense(int(np.clip(_PLACED // len(patches), 16, 128)), name="placed")(patches)
+        shape = patches.shape[1], _POOLED
+        anywhere = _pool(patches, self.param("anywhere", nn.initializers.lecun_normal(), shape, jnp.float32))
+        return jnp.concatenate([nn.relu(placed).ravel(), anywhere])
+
+
+class Trunk(nn.Module):
+    """Two hidden layers and a linear one, which starts at 0."""
+
+    hidden: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, inputs: list[Array]) -> Array:
+        x = jnp.concatenate([x if x.ndim == 1 else _Grid(name=f"grid{i}")(x) for i, x in enumerate(inputs)])
+        for i in range(2):
+            x = nn.relu(nn.LayerNorm(name=f"norm{i}")(nn.Dense(self.hidden, name=f"hidden{i}")(x)))
+        return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="heads")(x)
+
+
+def inputs(
+    scales: list[encoding.Scales], observation: Observation, layer: Array, horizon: int
+) -> list[Array]:
+    leaves = map(encoding.encode, scales, jax.tree.leaves(observation))
+    return [*leaves, encoding.encode_layer(layer, horizon)]
+
+
+def time_left(discount: Array, steps: Array) -> Array:
+    """What a reward of 1 at each of this many steps would be worth."""
+    steps = jnp.asarray(steps, jnp.float32)
+    return jnp.where(discount < 1, (1 - discount**steps) / (1 - discount), steps)
+
+
+def dither(observation: Observation, layer: Array, num_actions: int) -> Array:
+    """Gumbel noise `[A]` that is a function of the observation and the layer.
+
+    Where the observation hides some of the state, a greedy policy can circle for ever. With this added to
+    its scores it acts as a random policy does, and still takes no key.
+    """
+    seed = scramble(fingerprint(observation)[0] + jnp.asarray(layer).astype(jnp.uint32))
+    bits = scramble(seed + scramble(np.arange(1, num_actions + 1, dtype=np.uint32)))
+    return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) / 2**23))
