@@ -105,8 +105,9 @@ def measure(label: str, budget: int, method: str, seeds: list[int], path: Path) 
     run = scored(EVERY[label]._replace(budget=budget), method)
     for seed in seeds if run else ():
         row = {"task": label, "budget": budget, "method": method, "seed": seed}
+        row |= run(jax.random.key(seed)) | {"hardware": study.hardware()}
         with path.open("a", encoding="utf-8") as file:
-            print(json.dumps(row | run(jax.random.key(seed)) | {"hardware": study.hardware()}), file=file)
+            print(json.dumps(row), file=file)
 
 
 def stored(path: Path) -> list[study.Row]:

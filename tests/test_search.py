@@ -154,8 +154,31 @@ def test_a_fault_is_named_and_its_draw_is_dropped():
             node, reward = self.env.step(key, state, action)
             return node, jnp.where(node == 7, jnp.nan, reward)
 
-    path = search(KEY, Spoilt(Tree(4)), jnp.int32(1))
+    path = search(KEY, Spoilt(Tree(4)), jnp.int32(1), max_steps=10**10)
     assert (path.worth, path.fault_layer, path.fault_observation[0]) == (0.5, 1, 3) and path.fault
+
+
+def test_a_fault_spoils_neither_a_guide_nor_a_worth():
+    class Foggy(Wrapper):
+        def step(self, key, state, action):
+            node, reward = self.env.step(key, state, action)
+            return node, jnp.where((reward == 1) & jax.random.bernoulli(key), jnp.inf, reward)
+
+        def observe(self, state):
+            return jnp.where(state == 5, jnp.nan, state)
+
+    paths = searches(Foggy(Tree(4)), 8, guide=lambda seen, *_: (0 * seen, jnp.zeros(2)))
+    assert paths.fault.all() and paths.live.all() and ((paths.worth >= 0.5) & (paths.worth <= 1)).all()
+
+
+def test_wide_integers_and_infinite_starts_tell_states_apart():
+    with jax.enable_x64():
+        states = [
+            (jnp.int64(n << 32), jnp.float32(x)) for n, x in ((0, jnp.inf), (1, jnp.inf), (0, 1), (0, 2))
+        ]
+        met = jax.tree.map(lambda *x: jnp.stack(x), *map(Coordinates.of, states))
+        start = Coordinates.of(states[0])
+        assert len(set(Novelty.around(start).meet(met, start, jnp.ones(4, bool))[1].tolist())) == 4
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import rvfs_jax as rvfs
 import traps
 from rvfs_jax.cli import main
 from rvfs_jax.policies import trunk
-from small_envs import Counted, Offers, Wrapper
+from small_envs import Counted, Offers, Tree, Wrapper
 
 STREAM = rvfs.RVFS(schedule="stream")
 KEY = jax.random.key(0)
@@ -156,6 +156,17 @@ def test_resets_reach_a_far_goal_past_a_bet_and_without_them_the_bet_is_taken():
 def test_a_dense_reward_is_hardly_searched_and_twins_cancel_its_luck():
     mean, share = learnt(rvfs_envs.make("lost-sales"), rvfs.Stream(), 200_000)
     assert mean > -7.186 and 0 < share < 0.04  # the best base-stock rule's return
+
+
+def test_no_path_is_found_where_every_episode_costs_the_same():
+    class Toll(Wrapper):
+        horizon = 300
+
+        def step(self, key, state, action):
+            return 2 * state + action, -1.0
+
+    _, infos = jax.jit(run)(rvfs.learner(Toll(Tree()), STREAM, max_steps=40_000), KEY)
+    assert infos.searches.any() and not infos.paths.any()
 
 
 def test_sees_observation_never_reads_the_state():

@@ -100,7 +100,7 @@ class Stream:
         search: False never searches. By default the run decides how much to.
         sees: "observation" forbids the search to read the simulator's state, which by default it does.
         shared_key: False gives every walker starts and keys of its own. With `search=False` too, the run
-            makes no use of resets.
+            learns without resets.
         core_size: the most steps of paths to keep.
         epsilon: with no budget, a rise in the return of a quarter of this share counts as none.
     """
@@ -231,13 +231,10 @@ class Stream:
     def _resize(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
         """A run whose budget has been raised may have outgrown its sizes. Then only its policy goes on."""
         sizes, old = self._sizes(ledger, sim), state["config"]
-        if (
-            any(sizes[name] > old[name] for name in ("walkers", "length"))
-            or sizes["core_size"] > 2 * old["core_size"]
-        ):
-            state.update(
-                inherited=inheritance.policy_of(state), config=sizes, arrays=None, iteration=0, owed=0
-            )
+        wider = any(sizes[name] > old[name] for name in ("walkers", "length"))
+        if wider or sizes["core_size"] > 2 * old["core_size"]:
+            state["inherited"] = inheritance.policy_of(state)
+            state.update(config=sizes, arrays=None, iteration=0, owed=0)
 
     def _arrays(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> stream.State:
         return from_names(jax.eval_shape(stream.Learner.init, learner, ledger.key), state["arrays"])
@@ -338,11 +335,8 @@ class Stream:
         policy = inheritance.as_policy(ledger.key, sim, arrays)
         notes, warnings = [policy.family.value.describe(policy.params)], [hidden.WARNING] * state["hidden"]
         if (searches := Searches(*state["searches"])).made:
-            read = (
-                "only observations"
-                if self.sees == "observation"
-                else 'the state, which sees="observation" forbids'
-            )
+            read = 'the state; to forbid that, set sees="observation" (--sees observation)'
+            read = "only observations" if self.sees == "observation" else read
             notes.append(f"It made {searches.text(ledger.steps)}. They read {read}.")
         elif self.search is not False and not state["config"]["beam"]:
             warnings.append(

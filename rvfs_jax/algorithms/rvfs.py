@@ -45,7 +45,7 @@ class RVFS:
         stationary: say that nothing depends on the layer, so that draws are shared across layers. None
             reads the environment's own `stationary`.
         max_rounds: stop after this many scored rounds. With 1, no size grows.
-        search: False never searches, in the stream. By default the run decides how much to.
+        search: whether the stream may search. By default it decides how much to.
         sees: "observation" forbids the stream's search to read the simulator's state. Nothing else reads it.
     """
 

@@ -28,9 +28,14 @@ class Coordinates(NamedTuple):
     def of(tree: PyTree) -> Coordinates:
         """All the entries of one state or observation. Its keys, if it holds any, say nothing about it."""
         leaves = [x.ravel() for x in jax.tree.leaves(tree) if not is_key(x)]
-        whole = [x.astype(jnp.uint32) for x in leaves if not jnp.issubdtype(x.dtype, jnp.inexact)]
-        real = [
-            jnp.nan_to_num(x.real.astype(jnp.float32)) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)
+        real = [x.real.astype(jnp.float32) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
+        real = [jnp.where(jnp.isfinite(x), x, 0) for x in real]
+        whole = [
+            jax.lax.bitcast_convert_type(x, jnp.uint32).ravel()
+            if x.dtype.itemsize == 8
+            else x.astype(jnp.uint32)
+            for x in leaves
+            if not jnp.issubdtype(x.dtype, jnp.inexact)
         ]
         return Coordinates(
             jnp.concatenate(whole or [jnp.zeros(0 if real else 1, jnp.uint32)]),

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -24,8 +25,8 @@ Sees = Literal["state", "observation"]
 BATCH, _REPLAYS = 16, 4
 """The draws that are made at a time, and the draws of each step when a path is replayed."""
 
-_MOST_BEAM = 4096
-"""Merging compares every two draws of a layer."""
+_MOST_BEAM, _MOST_STEPS = 4096, 1 << 30
+"""Merging compares every two draws of a layer, and steps are counted in 32 bits."""
 
 _PRIOR, _LEAST_LOGIT, _TRIED, _NOISE = 0.5, -6.0, 10.0, 0.3
 """In a pair's merit: the weight and the floor of the actor's logit, and the weights of tries and noise."""
@@ -99,7 +100,7 @@ def search(
     beam: int = 128,
     narrowed: ArrayLike | None = None,
     enough: ArrayLike = float("inf"),
-    max_steps: ArrayLike = 2**30,
+    max_steps: ArrayLike | None = None,
     guide: Guide | None = None,
     surprise: ArrayLike = 0.0,
     sees: Sees = "state",
@@ -124,7 +125,7 @@ def search(
         surprise: the gain, in reward plus value, above which a draw is tested on fresh keys.
         sees: "state" counts the state's own arrays. "observation" forbids that.
         axis_name: that of a `vmap` around this call. Searches side by side all run as long as the longest,
-            and with it each counts those steps too.
+            and with it each counts those steps too, which may pass `max_steps`.
 
     Returns:
         A `Path` of `H` rows. All arguments but `env`, `beam`, `guide`, `sees` and `axis_name` may be traced.
@@ -141,7 +142,9 @@ def search(
     beam = -(-beam // batch) * batch
     size = jnp.asarray(beam if narrowed is None else narrowed, jnp.int32).clip(1, beam)
     keys = dict(zip(("moving", "choosing", "testing", "replaying"), jax.random.split(key, 4), strict=True))
-    limits = jnp.asarray(layer, jnp.int32), size, enough, jnp.asarray(max_steps).astype(jnp.int32), surprise
+    most = _MOST_STEPS if max_steps is None else max_steps
+    most = jnp.minimum(most, _MOST_STEPS) if isinstance(most, Array) else np.minimum(most, _MOST_STEPS)
+    limits = jnp.asarray(layer, jnp.int32), size, enough, jnp.asarray(most).astype(jnp.int32), surprise
     searcher, state = _Searcher(sim, guide, sees, batch, keys, *limits), as_arrays(state)
     return searcher.path(
         jax.lax.while_loop(searcher.going, searcher.deepen, searcher.begin(state, beam)), state, axis_name
@@ -191,8 +194,10 @@ class _Searcher:
 
     def _draw(self, keys: Array, states: State, actions: Array, layer: Array) -> _Draws:
         moved = self.sim.map(self.sim.step, keys, states, actions)
-        seen = jax.vmap(self._look, (0, None))(moved.state, layer + 1)
-        return _Draws(moved.state, moved.reward, *seen, moved.fault)
+        value, logits, live = jax.vmap(self._look, (0, None))(moved.state, layer + 1)
+        sound = moved.fault == Fault.NONE
+        reward, value = (jnp.where(sound, x, 0) for x in (moved.reward, value))
+        return _Draws(moved.state, reward, value, logits, live & sound, moved.fault)
 
     def _spare(self, now: _Progress) -> Array:
         """The steps left once a path through this layer has been replayed."""
@@ -265,7 +270,7 @@ class _Searcher:
             keys = jax.random.split(self._key("testing", now.layer * len(gains) + index), self.batch)
             before, action = take(now.beam.draws, parents[row]), actions[row]
             fresh = self._draw(keys, *_repeat((before.state, action), self.batch), now.layer)
-            return luck.at[row].set(jnp.nan_to_num((gains[row] - (fresh.backup - before.value)).mean()))
+            return luck.at[row].set((gains[row] - (fresh.backup - before.value)).mean())
 
         return jax.lax.fori_loop(0, count, test, jnp.full_like(gains, jnp.nan))
 
@@ -318,7 +323,7 @@ class _Searcher:
             state, rows = carry
             keys = jax.random.split(self._key("replaying", h), replays).at[0].set(self._key("moving", h))
             draws = self._draw(keys, *_repeat((state, actions[h]), replays), h)
-            luck = jnp.nan_to_num((draws.backup[0] - draws.backup[1:]).mean())
+            luck = (draws.backup[0] - draws.backup[1:]).mean()
             luck = jnp.where(jnp.isnan(tested[h]), luck, tested[h])
             return take(draws.state, 0), put(rows, h, (state, draws.reward[0], luck))
 

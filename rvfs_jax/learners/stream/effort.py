@@ -84,6 +84,7 @@ class Effort(NamedTuple):
         gains = path.rewards - path.luck
         gains = path.live * (gains - ratio(gains.sum(), path.live.sum(dtype=jnp.float32)))
         rare = found & (jnp.abs(gains).max() > rms(gains) * (len(gains) / 2) ** 0.5)
+        rare &= path.live.sum() > 8  # Among a few steps, one nearly always stands out.
         # A search that ran out of steps must go deeper, which a narrower one can.
         factor = jnp.where(found | ~path.finished, jnp.float32(_WIDER**-0.5), jnp.float32(_WIDER))
         return self._replace(

@@ -69,23 +69,16 @@ def prepare(
     # Values begin as if the usual reward came at every step, or an offset would drown all else for long.
     usual = jnp.where(moments.batches == 0, jnp.median(steps.reward[0]), moments.usual)
     layers = jnp.concatenate([steps.layer, steps.layer[-1:] + 1])
-    values += (
-        (moments.batches == 0)
-        * (params["units"]["value"] == 0)
-        * usual
-        * time_left(params["discount"], actor.horizon - layers)
-    )
+    blank = (moments.batches == 0) & (params["units"]["value"] == 0)  # and not inherited
+    values += blank * usual * time_left(params["discount"], actor.horizon - layers)
     traces = (_LAMBDA + effort.need * (_SPARSE_LAMBDA - _LAMBDA)) * discounts
     surprises = steps.reward + discounts * values[1:] - values[:-1]
     errors = lambda_returns(surprises, jnp.zeros_like(traces), traces)
     errors, surprises, actions = map(_beside_twins, (errors, surprises, steps.action))
-    moments = moments._replace(usual=usual, least=effort.need * effort.gain / 100).measure(
-        errors, surprises, actions[:, 0] != actions[:, 1]
-    )
-    data = Examples(
-        *rows((steps.observation, steps.layer, steps.legal, steps.action)),
-        values[:-1].ravel() + moments.within_reach(errors[:, 0]),
-    )
+    moments = moments._replace(usual=usual, least=effort.need * effort.gain / 100)
+    moments = moments.measure(errors, surprises, actions[:, 0] != actions[:, 1])
+    targets = values[:-1].ravel() + moments.within_reach(errors[:, 0])
+    data = Examples(*rows((steps.observation, steps.layer, steps.legal, steps.action)), targets)
     advantages = ratio(moments.without_luck(errors), moments.advantage)
     moments, params = moments.rescale(params, data.target, data.layer, actor.horizon)
     # The scales of the inputs settle as the learning rate falls.
@@ -131,17 +124,15 @@ def descend(
         return walking.mean() - imitation * (ratio(jnp.maximum(lead, 0), rms(lead)) * own[count:]).mean()
 
     def update(carry: tuple[Params, optax.OptState], given: tuple[Array, Examples]) -> tuple[tuple, None]:
-        weights, momenta = carry
-        direction, momenta = optimiser().update(
-            jax.grad(loss)(weights, take(walked, given[0]), given[1]), momenta
-        )
-        rates = {name: rate if name == "heads" else rate * model.moments.calm for name in weights}
-        return (
-            {name: optax.tree.add_scale(x, -rates[name], direction[name]) for name, x in weights.items()},
-            momenta,
-        ), None
+        gradient = jax.grad(loss)(carry[0], take(walked, given[0]), given[1])
+        direction, momenta = optimiser().update(gradient, carry[1])
+        weights = {
+            name: optax.tree.add_scale(x, -rates[name], direction[name]) for name, x in carry[0].items()
+        }
+        return (weights, momenta), None
 
     rate = _LEARNING_RATE * (1 - progress)
+    rates = dict.fromkeys(params["weights"], rate * model.moments.calm) | {"heads": rate}
     order = jnp.resize(jax.random.permutation(key, config.batch), (config.updates, config.minibatch))
     shown = jax.tree.map(lambda x: x.reshape(config.updates, len(x) // config.updates, *x.shape[1:]), shown)
     (weights, momenta), _ = jax.lax.scan(update, (params["weights"], model.momenta), (order, shown))

@@ -174,11 +174,10 @@ class Learner:
             surprise=jnp.where(effort.lucky, params["units"]["value"], jnp.inf),
             sees=config.sees,
         )
-        found, steps = path.live.any() & (path.worth > effort.bar), path.simulator_steps
-        core, effort = (
-            state.core.add(path, params["discount"], found),
-            effort.searched(path, found, config.beam),
-        )
+        # A discounted value makes too little of the costs that a path cut short has yet to pay.
+        found, steps = path.live.any() & (path.rest >= 0) & (path.worth > effort.bar), path.simulator_steps
+        core = state.core.add(path, params["discount"], found)
+        effort = effort.searched(path, found, config.beam)
         info = info._replace(
             simulator_steps=steps, searches=jnp.int32(1), paths=found.astype(jnp.int32), search_steps=steps
         )
@@ -203,16 +202,8 @@ class Learner:
         shown = fit.Examples(seen, hints.layer, legal, hints.action, hints.worth)
         model, data, advantages = fit.prepare(actor, state.model, steps, last, state.effort, progress)
         walked = data, advantages, steps.log_chance.ravel()
-        model = fit.descend(
-            fitting,
-            config,
-            actor,
-            model,
-            walked,
-            shown,
-            _IMITATION * use * (1 - progress / _UNTIL).clip(0),
-            progress,
-        )
+        imitation = _IMITATION * use * (1 - progress / _UNTIL).clip(0)
+        model = fit.descend(fitting, config, actor, model, walked, shown, imitation, progress)
         sound = all_finite((model.params["weights"], model.params["units"], model.moments))
         model = jax.tree.map(lambda new, old: jnp.where(sound, new, old), model, state.model)
 
