@@ -1,4 +1,4 @@
-"""The stream's sizes, from the budget, the device and the memory."""
+"""The stream's sizes, from the budget and the memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CORE_SIZE, _BEAM = 16384, 512
 """The most. Each also stays within a sixteenth of the memory."""
 
 _LEAST_ITERATIONS, _LEAST_UPDATES = 2000, 3000
-"""An accelerator gets more walkers while a run keeps this many iterations. A short run reuses its data."""
+"""A run gets more walkers while it keeps this many iterations. A short run reuses its data."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +56,8 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, core_size: in
     row = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions)
     place, fixed = 3 * (nbytes(state) + 16), 8 * nbytes(params) + (8 << 20)
 
-    walkers = _WALKERS
-    if jax.default_backend() != "cpu":
-        wanted = max(steps // (_LENGTH * _LEAST_ITERATIONS), 1)
-        walkers = int(np.clip(1 << wanted.bit_length() - 1, _WALKERS, _MOST_WALKERS))
+    wanted = max(steps // (_LENGTH * _LEAST_ITERATIONS), 1)
+    walkers = int(np.clip(1 << wanted.bit_length() - 1, _WALKERS, _MOST_WALKERS))
     length, least = int(np.clip(steps // (16 * walkers), 1, _LENGTH)), (core_size or 1) * place
     while (spare := memory - fixed - sim.round_up(walkers) * (length + 4) * (row + place // 4)) < least:
         if walkers <= 16 and length <= 4:

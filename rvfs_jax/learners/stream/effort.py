@@ -49,6 +49,11 @@ class Effort(NamedTuple):
         return jnp.maximum(self.ties, self.rare)
 
     @property
+    def behind(self) -> Array:
+        """From 0 to 1: how far the policy is from its paths. For a goal, it is the share of failures."""
+        return ratio(self.gain, jnp.hypot(self.gain, self.deviation)) ** 2
+
+    @property
     def share(self) -> Array:
         return _LEAST_SHARE + _MOST_SHARE * self.need
 

@@ -71,7 +71,9 @@ def prepare(
     layers = jnp.concatenate([steps.layer, steps.layer[-1:] + 1])
     blank = (moments.batches == 0) & (params["units"]["value"] == 0)  # and not inherited
     values += blank * usual * time_left(params["discount"], actor.horizon - layers)
-    traces = (_LAMBDA + effort.need * (_SPARSE_LAMBDA - _LAMBDA)) * discounts
+    # A goal stays sparse once the policy has learnt to reach it, and has no need of paths.
+    sparse = 1 - 100 * ((steps.reward != usual) & ~steps.ended).mean(dtype=jnp.float32)
+    traces = (_LAMBDA + jnp.maximum(effort.need, sparse) * (_SPARSE_LAMBDA - _LAMBDA)) * discounts
     surprises = steps.reward + discounts * values[1:] - values[:-1]
     errors = lambda_returns(surprises, jnp.zeros_like(traces), traces)
     errors, surprises, actions = map(_beside_twins, (errors, surprises, steps.action))
@@ -131,7 +133,8 @@ def descend(
         }
         return (weights, momenta), None
 
-    rate = _LEARNING_RATE * (1 - progress)
+    # A long run is held back by the noise of its steps, and not by their number.
+    rate = _LEARNING_RATE * (1 - progress) * min(2e6 / max(config.iterations * config.batch, 1), 1) ** 0.5
     rates = dict.fromkeys(params["weights"], rate * model.moments.calm) | {"heads": rate}
     order = jnp.resize(jax.random.permutation(key, config.batch), (config.updates, config.minibatch))
     shown = jax.tree.map(lambda x: x.reshape(config.updates, len(x) // config.updates, *x.shape[1:]), shown)

@@ -202,7 +202,7 @@ class Learner:
         shown = fit.Examples(seen, hints.layer, legal, hints.action, hints.worth)
         model, data, advantages = fit.prepare(actor, state.model, steps, last, state.effort, progress)
         walked = data, advantages, steps.log_chance.ravel()
-        imitation = _IMITATION * use * (1 - progress / _UNTIL).clip(0)
+        imitation = _IMITATION * use * state.effort.behind * (1 - progress / _UNTIL).clip(0)
         model = fit.descend(fitting, config, actor, model, walked, shown, imitation, progress)
         sound = all_finite((model.params["weights"], model.params["units"], model.moments))
         model = jax.tree.map(lambda new, old: jnp.where(sound, new, old), model, state.model)
