@@ -11,17 +11,20 @@ import rvfs_jax as rvfs
 
 
 def base_stock(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
-    """Order up to a level, the best of 20 to 35 on the same simulated demands."""
+    """Order up to a level, but no more than a cap: the best of both on the same simulated demands."""
 
-    def up_to(level: int) -> Any:
-        return lambda obs, layer, legal=None: jnp.clip(level - obs.sum(), 0, env.num_actions - 1)
+    def up_to(level: Any, cap: Any) -> Any:
+        return lambda obs, layer, legal=None: jnp.clip(level - obs.sum(), 0, cap)
 
-    levels = jnp.arange(20, 36)
+    levels, caps = (x.ravel() for x in jnp.meshgrid(jnp.arange(24, 36), jnp.array([4, 5, 6, 7, 10])))
     keys = jax.random.split(key, budget // (len(levels) * env.horizon))
-    returns = jax.vmap(lambda n: jax.vmap(lambda k: rvfs.rollout(k, env, up_to(n)).rewards.sum())(keys))(
-        levels
-    )
-    return up_to(int(levels[returns.mean(1).argmax()])), returns.size * env.horizon
+
+    def played(*rule: jax.Array) -> jax.Array:
+        return jax.vmap(lambda k: rvfs.rollout(k, env, up_to(*rule)).rewards.sum())(keys)
+
+    returns = jax.vmap(played)(levels, caps)
+    best = returns.mean(1).argmax()
+    return up_to(int(levels[best]), int(caps[best])), returns.size * env.horizon
 
 
 def value_per_weight(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:

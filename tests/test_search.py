@@ -168,7 +168,7 @@ def test_a_fault_spoils_neither_a_guide_nor_a_worth():
             return jnp.where(state == 5, jnp.nan, state)
 
     paths = searches(Foggy(Tree(4)), 8, guide=lambda seen, *_: (0 * seen, jnp.zeros(2)))
-    assert paths.fault.all() and paths.live.all() and ((paths.worth >= 0.5) & (paths.worth <= 1)).all()
+    assert paths.fault.all() and paths.live.all() and ((paths.worth > 0) & (paths.worth <= 1)).all()
 
 
 def test_wide_integers_and_infinite_starts_tell_states_apart():

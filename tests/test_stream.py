@@ -165,8 +165,11 @@ def test_no_path_is_found_where_every_episode_costs_the_same():
         def step(self, key, state, action):
             return 2 * state + action, -1.0
 
-    _, infos = jax.jit(run)(rvfs.learner(Toll(Tree()), STREAM, max_steps=40_000), KEY)
+    learner = rvfs.learner(Toll(Tree()), STREAM, max_steps=40_000)
+    state, infos = jax.jit(run)(learner, KEY)
     assert infos.searches.any() and not infos.paths.any()
+    value = learner.planner(learner.policy(state)).value(jnp.int32(1), 0)
+    assert value == pytest.approx(-(1 - 0.99**300) / 0.01, abs=0.01)
 
 
 def test_sees_observation_never_reads_the_state():

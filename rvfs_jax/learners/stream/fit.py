@@ -71,6 +71,7 @@ def prepare(
     layers = jnp.concatenate([steps.layer, steps.layer[-1:] + 1])
     blank = (moments.batches == 0) & (params["units"]["value"] == 0)  # and not inherited
     values += blank * usual * time_left(params["discount"], actor.horizon - layers)
+    params = params | {"units": params["units"] | {"slope": params["units"]["slope"] + blank * usual}}
     # A goal stays sparse once the policy has learnt to reach it, and has no need of paths.
     sparse = 1 - 100 * ((steps.reward != usual) & ~steps.ended).mean(dtype=jnp.float32)
     traces = (_LAMBDA + jnp.maximum(effort.need, sparse) * (_SPARSE_LAMBDA - _LAMBDA)) * discounts
