@@ -4,6 +4,7 @@ It needs the extra `xminigrid`, and takes a run folder of `rvfs train xminigrid:
 """
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -64,19 +65,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("policy", type=Path, help="a run folder or a policy file")
     parser.add_argument("--out", type=Path, default=Path("results/search.png"))
     args = parser.parse_args(argv)
-    env, policy, key = TASKS["doorkey-16x16"].make(), rvfs.load(args.policy), jax.random.key(0)
+    env, policy = TASKS["doorkey-16x16"].make(), rvfs.load(args.policy)
     watched, visits = Watched(env), np.zeros((16, 16))
-    path = jax.block_until_ready(rvfs.kernels.search(key, watched, env.init(key), enough=0, surprise=np.inf))
-    jax.effects_barrier()
+    find = jax.jit(lambda key: rvfs.kernels.search(key, watched, env.init(key), enough=0, surprise=np.inf))
+    for seed in itertools.count():  # The first search that finds the goal.
+        watched.places.clear()
+        path = jax.block_until_ready(find(jax.random.key(seed)))
+        jax.effects_barrier()
+        if path.worth > 0:
+            break
     np.add.at(visits, tuple(np.array(watched.places).T), 1)
-    page = Figure((10, 3.8), layout="constrained", dpi=90)
+    page = Figure((10, 4), layout="constrained", dpi=90)
     first, *others = page.subplots(1, 3)
-    draw(
-        first,
-        f"An unguided search: {int(path.simulator_steps):,} draws (blue)\nand the path that it found",
-        path,
-        visits,
-    )
+    title = f"An unguided search that found the goal:\nits {int(path.simulator_steps):,} draws, and its path"
+    draw(first, title, path, visits)
     play = jax.jit(lambda key: rvfs.rollout(key, env, policy))
     for seed, panel in enumerate(others, 1):
         episode = play(jax.random.key(seed))
@@ -85,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
             panel, f"The policy alone, on a fresh layout:\n{end} in {int(episode.live.sum())} steps", episode
         )
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    page.savefig(args.out)
+    page.savefig(args.out, bbox_inches="tight")
 
 
 if __name__ == "__main__":
