@@ -19,6 +19,7 @@ def own_errors() -> Iterator[None]:
 
     logger = logging.getLogger("jax._src.callback")
     logger.addFilter(keep)
+    logger.disabled = False  # `dictConfig` disables every logger that it does not name.
     try:
         yield
     except Exception:

@@ -65,7 +65,12 @@ def check_key(key: Any) -> None:
     typed = isinstance(key, jax.Array) and is_key(key) and key.ndim == 0
     legacy = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
     if not (typed or legacy):
-        raise ValueError(f"The first argument must be one key, such as jax.random.key(0), not {key!r}.")
+        shown = (
+            f"an array of {key.dtype} and shape {key.shape}"
+            if isinstance(key, jax.core.Tracer)
+            else repr(key)
+        )
+        raise ValueError(f"The first argument must be one key, such as jax.random.key(0), not {shown}.")
 
 
 @contextlib.contextmanager

@@ -103,6 +103,15 @@ def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def steady_key(key: Array) -> Array:
+    """A key whose numbers depend on it alone. Under `vmap`, those of an `rbg` key depend on its row."""
+    if "rbg" not in str(jax.random.key_impl(key)):
+        return key
+    words = jax.random.key_data(key)
+    steady = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(steady, words[2]), words[3])
+
+
 def as_arrays(tree: PyTree) -> PyTree:
     """Make every leaf an array with a firm dtype, so that Python scalars cause no second trace."""
 
@@ -176,7 +185,7 @@ class Simulator:
 
     @jax.jit
     def init(self, key: Array) -> State:
-        return self._pack(self.env.value.init(key))
+        return self._pack(self.env.value.init(steady_key(key)))
 
     @jax.jit
     def observe(self, state: State) -> Observation:
@@ -211,10 +220,21 @@ class Simulator:
         """`[A]` booleans. A state with no legal action is terminal, and action 0 stands in there."""
         return self._status(state)[1]
 
+    @property
+    def action_points(self) -> Array | None:
+        """What a trained policy gives for each action: float32, or a simulator's own numbers."""
+        if (points := getattr(self.env.value, "action_points", None)) is None:
+            return None
+        numbers = getattr(points, "dtype", None) in (np.int16, np.uint32) and points.ndim == 1
+        return jnp.asarray(points, None if numbers else jnp.float32)
+
     def index_of(self, action: ArrayLike) -> Array:
         """The number of the action that a policy gave, which may be one of `action_points`."""
-        action, points = jnp.asarray(action), getattr(self.env.value, "action_points", None)
-        if points is not None and jnp.issubdtype(action.dtype, jnp.floating):
+        action, points = jnp.asarray(action), self.action_points
+        if points is not None and action.dtype == points.dtype and points.dtype != jnp.float32:
+            found = points == action.reshape(())
+            action = jnp.where(found.any(), found.argmax(), -1)
+        elif points is not None and jnp.issubdtype(action.dtype, jnp.floating):
             action = jnp.abs(jnp.reshape(points, (self.num_actions, -1)) - action.ravel()).sum(1).argmin()
         return action.astype(jnp.int32).reshape(())
 
@@ -222,7 +242,7 @@ class Simulator:
     def step(self, key: Array, state: State, action: Array) -> Transition:
         """One simulator step. A terminal state stays as it is and pays nothing."""
         live = self.live(state)
-        moved, reward = self.env.value.step(key, self.unpack(state), action)
+        moved, reward = self.env.value.step(steady_key(key), self.unpack(state), action)
         state = jax.tree.map(lambda new, old: jnp.where(live, new, old), self._pack(moved), state)
         reward = jnp.where(live, jnp.asarray(reward, jnp.float32).reshape(()), 0)
         observation = self.observe(state)

@@ -36,12 +36,21 @@ def ours(env: Any, task: Task, **switches: bool) -> Learn:
     return learn
 
 
-def peer(name: str, small: bool, env: Any, task: Task) -> Learn | None:
-    settings = getattr(no_resets, name).get(task.kind)
-    if settings is None or (small and task.kind == "vector"):  # Those were published for a budget under ours.
+def peer(name: str, variant: str, env: Any, task: Task) -> Learn | None:
+    """`small` has a smaller batch, `conv` a convolution too, and `undiscounted` a discount of 1."""
+    if (settings := getattr(no_resets, name).get(task.kind)) is None:
         return None
-    settings = settings.smaller(max(settings.envs * settings.steps // 2048, 4)) if small else settings
-    return getattr(no_resets, name.lower())(env, task.budget, settings, task.reward_scale)
+    applies = {
+        "small": task.kind != "vector",  # Those were published for a budget under ours.
+        "conv": task.kind == "grid",
+        "undiscounted": env.horizon <= 100,
+    }
+    if not applies.get(variant, True):
+        return None
+    if variant in ("small", "conv"):
+        settings = settings.smaller(max(settings.envs * settings.steps // 2048, 4))
+    changes = {"conv": {"convolution": True}, "undiscounted": {"discount": 1.0}}.get(variant, {})
+    return getattr(no_resets, name.lower())(env, task.budget, settings._replace(**changes), task.reward_scale)
 
 
 def rule(env: Any, task: Task) -> Learn | None:
@@ -54,10 +63,18 @@ def rule(env: Any, task: Task) -> Learn | None:
 
 LEARNERS: dict[str, Callable[[Any, Task], Learn | None]] = {
     "RVFS": ours,
-    "PQN": functools.partial(peer, "PQN", False),
-    "PQN-small": functools.partial(peer, "PQN", True),
-    "PPO": functools.partial(peer, "PPO", False),
-    "PPO-small": functools.partial(peer, "PPO", True),
+    **{
+        name: functools.partial(peer, *name.partition("-")[::2])
+        for name in (
+            "PQN",
+            "PQN-small",
+            "PQN-undiscounted",
+            "PPO",
+            "PPO-small",
+            "PPO-conv",
+            "PPO-undiscounted",
+        )
+    },
     "rule": rule,
     "no-resets": functools.partial(ours, search=False, shared_key=False),
     "no-search": functools.partial(ours, search=False),

@@ -17,13 +17,15 @@ class Task(NamedTuple):
     kind: str  # which published settings the peers get: "vector", "grid", "window" or "crafting"
     args: dict[str, Any] = {}  # noqa: RUF012
     episodes: int = 1000
-    reward_scale: float = 1.0  # for the peers, which need rewards of about 1
+    reward_scale: float = 1.0  # for the peers on grids, which need rewards of about 1
 
     def make(self) -> Any:
         return rvfs_envs.make(self.name, self.horizon, **self.args)
 
     def score(self, key: jax.Array, env: Any, policy: Any) -> rvfs.Score:
-        return rvfs.evaluate(key, Solved(env) if self.kind == "window" else env, policy, self.episodes)
+        env = Solved(env) if self.kind == "window" else env
+        env = policy.remembering(env) if hasattr(policy, "remembering") else env
+        return rvfs.evaluate(key, env, policy, self.episodes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,7 +55,7 @@ TASKS = {
     "doorkey-16x16": Task("xminigrid:MiniGrid-DoorKey-16x16", 200, 5_000_000, "window"),
     "blocked-unlock-pickup": Task("xminigrid:MiniGrid-BlockedUnlockPickUp", 200, 5_000_000, "window"),
     "lost-sales": Task("lost-sales", None, 2_000_000, "vector", episodes=40_000),
-    "put": Task("put", None, 2_000_000, "vector", episodes=1_000_000, reward_scale=0.1),
+    "put": Task("put", None, 2_000_000, "vector", episodes=1_000_000),
     "knapsack": Task("knapsack", None, 2_000_000, "vector", episodes=100_000),
     "breakout": Task("pgx:minatar-breakout", 1000, 1_000_000, "grid", episodes=256),
     "asterix": Task("pgx:minatar-asterix", 1000, 1_000_000, "grid", episodes=256),

@@ -143,3 +143,37 @@ def test_the_report_names_the_cause_and_its_advice_fixes_it(env, algorithm, caus
     advice = diagnosis.advise(read_runs(tmp_path)[0])
     mended = rvfs.train(KEY, env, dataclasses.replace(algorithm, **{advice.setting: advice.value}))
     assert rvfs.evaluate(KEY, env, mended.policy, 20_000).mean > target
+
+
+def test_a_row_that_met_a_full_disk_is_written_again(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="lacks part of this study"):
+        patch.setattr("rvfs_jax.run.storage.write_whole", full)
+        fills = lambda row: row["seed"] and patch.setattr("rvfs_jax.studies.folder.write_whole", full)  # noqa: E731
+        study = toy(run_dir=tmp_path, callback=fills)
+    assert len(study.rows) == 6 and study.run_dir is None and not list(tmp_path.glob("**/policy.safetensors"))
+    assert toy(run_dir=tmp_path, resume=True).run_dir == tmp_path
+    assert len(list(tmp_path.glob("**/policy.safetensors"))) == 6
+
+
+def test_a_resume_with_fewer_values_loses_no_row(tmp_path):
+    toy(run_dir=tmp_path)
+    before = (tmp_path / "rows.csv").read_text(), json.loads((tmp_path / "study.json").read_text())
+    assert len(toy(run_dir=tmp_path, resume=True, over={"tries": [4]}, seeds=1).rows) == 1
+    assert before == ((tmp_path / "rows.csv").read_text(), json.loads((tmp_path / "study.json").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("over", "said"),
+    [
+        ("env.noise=0.1,inf", "finite number"),
+        ("env.noise=(1,2),(3,4)", "not tuples"),
+        ("memory", "every run failed"),
+    ],
+)
+def test_the_command_fails_where_the_study_does(over, said, capsys):
+    flags = ["--over", over] if "=" in over else ["--over", "max_steps=1e4", "--memory-gib", "1e-9"]
+    assert main(["scale", "lock", "--horizon", "2", "--seeds", "1", "--quiet", *flags]) != 0
+    assert said in capsys.readouterr().err

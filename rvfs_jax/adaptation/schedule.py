@@ -6,21 +6,20 @@ Every run begins as a sweep, so one that suits the sweep pays next to nothing fo
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar
+import math
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from rvfs_jax.adaptation import census, hidden, verdict
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status
+from rvfs_jax.adaptation.chance import RandomPlay
 from rvfs_jax.adaptation.pilot import LOW_DIMENSION, dimension
-from rvfs_jax.adaptation.scoring import Score, run_episodes
-from rvfs_jax.adaptation.stream import LEAST_STEPS, Stream, better
+from rvfs_jax.adaptation.scoring import Score, better, close, metrics, run_episodes
+from rvfs_jax.adaptation.stream import LEAST_STEPS, Stream
 from rvfs_jax.adaptation.sweep import Search, Sweep
 from rvfs_jax.checks import TooLargeError
-from rvfs_jax.protocol import Simulator, State
+from rvfs_jax.protocol import Simulator
 
 _LEAST_FOR_A_START, _LEAST_FOR_A_RESCUE = 10_000, 100_000
 """The steps that the stream needs to learn anything, and to have a chance where the sweep has failed."""
@@ -39,21 +38,13 @@ _ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
 _CHEAP_TABLE = 10_000
 """With no budget, the census waits until the sweep has spent this: it would cost a small table as much."""
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _RandomPlay:
-    sim: Simulator
-
-    uses_simulator: ClassVar[bool] = True  # so that it is given a key
-
-    def __call__(self, key: Array, state: State, layer: Array) -> Array:
-        return jax.random.categorical(key, jnp.where(self.sim.legal(state), 0, -jnp.inf))
+_DUEL_SHARE, _DUEL_EPISODES, _CLEAR = 0.02, 16, 4
+"""Unless one leads by this many standard errors, the two policies end by playing the same episodes."""
 
 
 def beats_random_play(ledger: Ledger, sim: Simulator, policy: Any, score: Score, batch: int) -> bool:
     """If `score` shows no clear lead and noise may hide one, both play afresh, for longer."""
-    rival = _RandomPlay(sim.for_users())
+    rival = RandomPlay(sim.for_users())
     random = Score.of(run_episodes(ledger, sim, rival, batch).returns)
     if (clear := better(score, random, 1.5)) or not (score.stderr or random.stderr):
         return clear
@@ -64,6 +55,13 @@ def beats_random_play(ledger: Ledger, sim: Simulator, policy: Any, score: Score,
         for x in (policy, rival)
     )
     return better(own, chance, 2)
+
+
+def _duel_sizes(ledger: Ledger, sim: Simulator) -> tuple[int, int]:
+    """The batches that each side plays, and their size. All of it takes an eighth of the budget at most."""
+    steps = ledger.max_steps if ledger.patient else LEAST_STEPS
+    batch = sim.round_up(int(np.clip(steps // (16 * sim.horizon), 2, _DUEL_EPISODES)))
+    return int(np.clip(_DUEL_SHARE * steps / (2 * batch * sim.horizon), 1, 64)), batch
 
 
 def _sweep_score(state: dict[str, Any]) -> Score | None:
@@ -80,6 +78,8 @@ def _sweep_leads(state: dict[str, Any]) -> bool:
     sweep, stream = _sweep_score(state), _stream_score(state)
     if sweep is None or stream is None:
         return sweep is not None or state["stream"] is None
+    if "winner" in state:
+        return bool(state["winner"] == "sweep")
     # On its second chance the sweep must win outright, since the stream is still improving.
     return better(sweep, stream, 2) if state["deadline"] else sweep.mean >= stream.mean
 
@@ -110,13 +110,48 @@ class Chooser:
         return state
 
     def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
-        return state, (self._sweep_step if state["turn"] == "sweep" else self._stream_step)(
-            state, ledger, sim
-        )
+        if state["turn"] == "sweep":
+            return state, self._sweep_step(state, ledger, sim)
+        info, sweep, stream = self._stream_step(state, ledger, sim), _sweep_score(state), _stream_score(state)
+        if sweep is None or stream is None:
+            return state, info
+        if info.status is None:
+            doubt = not better(stream, sweep, 2 * _CLEAR)
+            state["stream"]["kept_back"] = 2 * doubt * math.prod(_duel_sizes(ledger, sim)) * sim.horizon
+            return state, info
+        if close(sweep, stream, _CLEAR):
+            info = info._replace(round=self._duel(state, ledger, sim))
+        winner, loser = ("sweep", "stream") if _sweep_leads(state) else ("stream", "sweep")
+        # The message is the stream's, unless the sweep had given up and seemed to lead.
+        if (winner == "sweep") != ([str(info.status), info.message] == state["ended"]):
+            said = f"The {winner}'s policy is returned, since the {loser}'s did no better."
+            info = info._replace(message=f"{said} To train for longer, raise max_steps (--max-steps).")
+        return state, info
+
+    def _duel(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> dict[str, Any] | None:
+        """Both play the same fresh episodes, so that their luck cancels. Gives the winner's round."""
+        batches, batch = _duel_sizes(ledger, sim)
+        if not (batches := min(batches, ledger.remaining // (2 * batch * sim.horizon))):
+            return None
+        keys, scores = [ledger.next_key() for _ in range(batches)], {}
+        for name in ("sweep", "stream"):
+            policy = sim.replicated(getattr(self, name).outcome(state[name], ledger, sim).policy)
+            played = [run_episodes(ledger, sim, policy, batch, key=key).returns for key in keys]
+            scores[name] = Score.of(np.concatenate(played))
+        winner = state["winner"] = max(scores, key=lambda name: scores[name].mean)
+        figures = f"the sweep returned {scores['sweep'].mean:.6g}, and the stream {scores['stream'].mean:.6g}"
+        state["notes"].append(f"On the same {batches * batch:,} episodes, {figures}.")
+        known = {
+            x: y
+            for x, y in state.get(f"{winner}_round", {}).items()
+            if not x.startswith(("return_", "episodes"))
+        }
+        return metrics(scores[winner], **known | {"schedule": winner, "best": True})
 
     def _sweep_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
         info = self.sweep.step(state["sweep"], ledger, sim)[1]
         if info.round is not None:
+            state |= {"sweep_round": dict(info.round)} if info.round["best"] else {}
             info.round["best"] &= _sweep_leads(state)
         if info.status is not None:
             state["ended"] = [str(info.status), info.message]
@@ -201,15 +236,17 @@ class Chooser:
                 return Info("stream", status=Status(state["ended"][0]), message=state["ended"][1])
         info = self.stream.step(stream, ledger, sim)[1]
         if info.round is not None:
+            state |= {"stream_round": dict(info.round)} if info.round["best"] else {}
             info.round["best"] &= not _sweep_leads(state)
         halfway = info.round is not None and ledger.patient and 2 * ledger.steps >= ledger.max_steps
         if not (state["second_chance"] and (halfway or info.status is not None)):
             return info
         state["second_chance"], score = False, _stream_score(state)
-        if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + score.episodes * sim.horizon:
+        batch = max(score.episodes if score else 0, _DUEL_EPISODES)
+        if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + batch * sim.horizon:
             return info
         policy = self.stream.outcome(stream, ledger, sim).policy
-        if beats_random_play(ledger, sim, policy, self.stream.recent(stream), score.episodes):
+        if beats_random_play(ledger, sim, policy, self.stream.recent(stream), batch):
             return info
         state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
         state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)

@@ -50,6 +50,22 @@ def returned_round(rounds: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return next((one for one in reversed(rounds) if one.get("best")), rounds[-1] if rounds else {})
 
 
+def score_of(record: dict[str, Any]) -> Score:
+    """That of a round, with NaN for what its record lacks."""
+    mean, stderr = (record.get(name, math.nan) for name in ("return_mean", "return_stderr"))
+    return Score(mean, stderr, record.get("episodes", 0))
+
+
+def better(score: Score, other: Score, errors: float) -> bool:
+    """Whether `score` leads by more than this many standard errors."""
+    return score.mean - other.mean > errors * math.hypot(score.stderr, other.stderr)
+
+
+def close(score: Score, other: Score, errors: float) -> bool:
+    """Whether more episodes might change which one leads."""
+    return abs(score.mean - other.mean) < errors * math.hypot(score.stderr, other.stderr)
+
+
 def pooled(first: Score, second: Score) -> Score:
     """The score of both sets of episodes together."""
     count = first.episodes + second.episodes

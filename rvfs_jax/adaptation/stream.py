@@ -17,7 +17,7 @@ from jax import Array
 
 from rvfs_jax.adaptation import background, donation, hidden, inheritance
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Searches, Status, untrained
-from rvfs_jax.adaptation.scoring import Score, metrics, rescored, run_episodes
+from rvfs_jax.adaptation.scoring import Score, better, metrics, rescored, run_episodes
 from rvfs_jax.checks import check_choice, check_count, check_epsilon
 from rvfs_jax.kernels.search import Sees
 from rvfs_jax.learners import stream
@@ -31,13 +31,17 @@ VALUES = "Network"
 _FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000
 """Without a budget, periods double from the first. Once the least is spent, one with no rise is the last."""
 
-_SCORING_SHARE, _MOST_SCORES, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 8, 16, 4096
+_SCORING_SHARE, _CURVE_POINTS, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 10, 16, 4096
+"""A point on the curve may have just two episodes. A period's last score, and a rematch, get the least."""
 
 _WORSE = 2.5
 """A later policy has seen more data, so it is kept unless it is this many standard errors worse."""
 
-_OTHER_DITHERS, _DITHER_SHARE = (0.0, 1.0), 0.03
+_OTHER_DITHERS, _DITHER_SHARE, _DITHER_SCORES = (0.0, 1.0), 0.03, 8
 """A period's last policy also plays at these temperatures, for up to this share of its steps."""
+
+_LEAST_CALM = 0.05
+"""Under this `Moments.calm`, rare losses are what matters most, and the latest policy is kept."""
 
 _HIDDEN_SHARE = 16
 """The check for hidden state is made only if this many times its cost is left."""
@@ -66,19 +70,14 @@ def _estimate(key: Array, sim: Simulator, planner: Any) -> Array:
     return jax.vmap(lambda x: planner.value(sim.observe(x), 0, sim.legal(x)))(starts).mean()
 
 
-def better(score: Score, other: Score, errors: float) -> bool:
-    """Whether `score` leads by more than this many standard errors."""
-    return score.mean - other.mean > errors * math.hypot(score.stderr, other.stderr)
-
-
 def _best_dither(
-    ledger: Ledger, sim: Simulator, policy: Policy, batches: int, episodes: int
+    ledger: Ledger, sim: Simulator, policy: Policy, others: tuple[float, ...], batches: int, episodes: int
 ) -> tuple[Policy, Score]:
-    """The policy and its score; or the best of it at other temperatures, if one leads by a standard error.
+    """The policy and its score; or its best at the `others` temperatures, if one leads by a standard error.
 
-    All play the same `batches` of fresh episodes, so that their luck cancels. With 0, it plays one alone.
+    All play the same `batches` of fresh episodes, so that their luck cancels.
     """
-    keys, others = [ledger.next_key() for _ in range(batches or 1)], _OTHER_DITHERS * bool(batches)
+    keys = [ledger.next_key() for _ in range(batches)]
     dithers = [policy.params["dither"], *(sim.replicated(np.float32(x)) for x in others)]
     policies = [dataclasses.replace(policy, params=policy.params | {"dither": x}) for x in dithers]
     returns = [
@@ -103,6 +102,7 @@ class Stream:
             learns without resets.
         core_size: the most steps of paths to keep.
         epsilon: with no budget, a rise in the return of a quarter of this share counts as none.
+        curve_points: how often the policy is scored on fresh episodes; by default 10 times in a budget.
     """
 
     search: bool | None = None
@@ -110,12 +110,15 @@ class Stream:
     shared_key: bool | None = None
     core_size: int | None = None
     epsilon: float = 0.02
+    curve_points: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("search", self.search, (True, False, None))
         check_choice("sees", self.sees, ("state", "observation", None))
         check_choice("shared_key", self.shared_key, (True, False, None))
         check_epsilon(self.epsilon)
+        if self.curve_points is not None:
+            check_count("curve_points", self.curve_points, 10_000, usual=50)
         if self.core_size is not None:
             check_count("core_size", self.core_size, 1 << 30)
 
@@ -151,6 +154,9 @@ class Stream:
             "hidden": False,  # the observation has proved to hide state
             "searches": [0, 0, 0],
             "diverged": 0,
+            "spent_budget": None,  # the one that a period was planned to use up
+            "rare_losses": False,  # they have outweighed all else at some score
+            "kept_back": 0,  # steps of the budget that it leaves to its caller
         }
 
     def _upgrade(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
@@ -171,14 +177,10 @@ class Stream:
         if (period := state["period"]) is None:
             return self._begin_period(state, ledger, learner)
         # Scores often cost less than their most, and what they leave goes to learning.
-        plays = max((1 + len(_OTHER_DITHERS)) * period["batches"], 1) + (
-            state["best"] is not None
-        )  # a rematch
-        spare = (
-            min(period["limit"], ledger.max_steps)
-            - ledger.steps
-            - plays * period["episodes"] * learner.sim.horizon
-        )
+        rematch = state["best"] is not None
+        plays = period["repeats"] * (max((1 + len(_OTHER_DITHERS)) * period["batches"], 1) + rematch)
+        limit = min(period["limit"], ledger.max_steps - state["kept_back"])
+        spare = limit - ledger.steps - plays * period["episodes"] * learner.sim.horizon
         end = state["iteration"] + max((spare + state["owed"]) // learner.config.batch, 0)
         share = (period["scored"] + 1) / period["scores"]
         due = period["first"] + math.ceil(share * (end - period["first"])) - state["iteration"]
@@ -187,7 +189,7 @@ class Stream:
         return self._score(state, ledger, learner, last=end == state["iteration"])
 
     def _begin_period(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
-        sim, spent, steps = learner.sim, ledger.steps - state["began"], ledger.remaining
+        sim, spent, steps = learner.sim, ledger.steps - state["began"], ledger.remaining - state["kept_back"]
         if not ledger.patient:
             if not state["rose"] and ledger.steps >= LEAST_STEPS:
                 message = (
@@ -198,11 +200,15 @@ class Stream:
             wanted = max(_FIRST_PERIOD, 4 * _LEAST_EPISODES * sim.horizon) << state["periods"]
             steps = steps if steps < 2 * wanted else wanted
         whole = _SCORING_SHARE * steps / sim.horizon  # the episodes that scores may take
-        scores = int(np.clip(whole // _LEAST_EPISODES, 1, _MOST_SCORES))
-        least = np.clip(steps // (8 * sim.horizon), 2, _LEAST_EPISODES)
-        episodes = sim.round_up(1 << int(np.clip(whole // scores, least, _MOST_EPISODES)).bit_length() - 1)
+        most = steps // max(8 * sim.horizon, 2 * learner.config.batch)  # Scores take a quarter at the most.
+        scores = int(np.clip(most, 1, self.curve_points or _CURVE_POINTS))
+        least = 1 << int(np.clip(steps // (8 * sim.horizon), 2, _LEAST_EPISODES)).bit_length() - 1
+        episodes = sim.round_up(1 << int(np.clip(whole // scores, 2, _MOST_EPISODES)).bit_length() - 1)
+        repeats = -(-least // episodes)
         # A period too short to lower the rate again would only disturb the policy.
-        if steps < max(episodes * sim.horizon + learner.config.batch, spent // 50):
+        if state["spent_budget"] == ledger.max_steps or steps < max(
+            repeats * episodes * sim.horizon + learner.config.batch, spent // 50
+        ):
             if not (state["periods"] or state["best"]):
                 raise OutOfStepsError
             message = (
@@ -216,14 +222,16 @@ class Stream:
                 inheritance.begin(ledger.next_key(), self._learner(state, sim), state["inherited"])
             )
             state["key"] = ledger.next_key()
-        batches = int(_DITHER_SHARE * steps / ((1 + len(_OTHER_DITHERS)) * episodes * sim.horizon))
+        batches = int(_DITHER_SHARE * steps / ((1 + len(_OTHER_DITHERS)) * repeats * episodes * sim.horizon))
+        state["spent_budget"] = ledger.max_steps if ledger.patient else None
         state["period"] = {
             "first": state["iteration"],
             "limit": ledger.steps + steps,
             "scores": scores,
             "scored": 0,
             "episodes": episodes,
-            "batches": min(batches, _MOST_SCORES),
+            "repeats": repeats,
+            "batches": min(batches, _DITHER_SCORES),
             "to_beat": state["best"] and state["best"]["score"],
         }
         return Info("stream")
@@ -267,9 +275,16 @@ class Stream:
 
     def _score(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, last: bool) -> Info:
         now, period = self._arrays(state, ledger, learner), state["period"]
-        policy, score = _best_dither(
-            ledger, learner.sim, learner.policy(now), period["batches"] * last, period["episodes"]
-        )
+        state["rare_losses"] |= bool(now.model.moments.calm < _LEAST_CALM)
+        # A few episodes would likely miss such losses, and so prefer a policy that risks them.
+        trusted, policy = not state["rare_losses"], learner.policy(now)
+        if not trusted:
+            policy = dataclasses.replace(
+                policy, params=policy.params | {"dither": 0 * policy.params["dither"]}
+            )
+        others = _OTHER_DITHERS if last and trusted and period["batches"] else ()
+        batches = max(period["batches"], 1) * period["repeats"] if last else 1
+        policy, score = _best_dither(ledger, learner.sim, policy, others, batches, period["episodes"])
         if (
             not state["periods"]
             and not period["scored"]
@@ -277,8 +292,10 @@ class Stream:
         ):
             state["hidden"] = hidden.hides_state(ledger, learner.sim, *jax.device_get(now.walkers[:2]))
         best = state["best"] and inheritance.as_policy(ledger.key, learner.sim, state["best"]["arrays"])
-        kept = best is None or not self._stays_best(
-            state["best"], best, score, ledger, learner.sim, period["episodes"]
+        kept = (
+            best is None
+            or not trusted
+            or not self._stays_best(state["best"], best, score, ledger, learner.sim, period)
         )
         if kept:
             # A copy, since the next chunk takes the buffers.
@@ -307,13 +324,15 @@ class Stream:
         return Info("score", round=record)
 
     def _stays_best(
-        self, best: Any, policy: Policy, rival: Score, ledger: Ledger, sim: Simulator, episodes: int
+        self, best: Any, policy: Policy, rival: Score, ledger: Ledger, sim: Simulator, period: dict[str, Any]
     ) -> bool:
         """Whether the best policy still leads this score, once it has played fresh episodes."""
-        if better(Score(*best["score"]), rival, _WORSE) and ledger.remaining >= episodes * sim.horizon:
-            best["score"] = list(
-                rescored(Score(*best["score"]), ledger, sim, sim.replicated(policy), 1, episodes)
-            )
+        sizes = period["repeats"], period["episodes"]
+        if (
+            better(Score(*best["score"]), rival, _WORSE)
+            and ledger.remaining >= math.prod(sizes) * sim.horizon
+        ):
+            best["score"] = list(rescored(Score(*best["score"]), ledger, sim, sim.replicated(policy), *sizes))
         return better(Score(*best["score"]), rival, _WORSE)
 
     def recent(self, state: dict[str, Any]) -> Score:

@@ -47,6 +47,7 @@ class RVFS:
         max_rounds: stop after this many scored rounds. With 1, no size grows.
         search: whether the stream may search. By default it decides how much to.
         sees: "observation" forbids the stream's search to read the simulator's state. Nothing else reads it.
+        curve_points: how often the stream's policy is scored; by default 10 times in a budget.
     """
 
     values: ValueClass | None = None
@@ -62,6 +63,7 @@ class RVFS:
     max_rounds: int | None = None
     search: bool | None = None
     sees: Literal["state", "observation"] | None = None
+    curve_points: int | None = None
 
     def __post_init__(self) -> None:
         if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
@@ -104,7 +106,13 @@ class RVFS:
         return Settings(float(self.epsilon), stationary=bool(stationary), **sizes)
 
     def _stream(self) -> Stream:
-        return Stream(search=self.search, sees=self.sees, core_size=self.core_size, epsilon=self.epsilon)
+        return Stream(
+            search=self.search,
+            sees=self.sees,
+            core_size=self.core_size,
+            epsilon=self.epsilon,
+            curve_points=self.curve_points,
+        )
 
     def _runner(self, sim: Simulator, state: Any = None) -> Algorithm:
         stream = self._stream()

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from rvfs_jax.cli import INTERRUPTED, algorithms, config, options, output, train
+from rvfs_jax.cli import FAILED, INTERRUPTED, algorithms, config, options, output, train
 from rvfs_jax.cli.options import Count
 from rvfs_jax.run.files import to_json
 from rvfs_jax.run.training import whole
@@ -39,6 +39,11 @@ def _over(chosen: Options) -> tuple[str, list[Any]]:
     name, equals, texts = (chosen.over or "").partition("=")
     if not (name and equals and all(texts.split(","))):
         raise ValueError("Say what to vary with --over NAME=A,B,C, as in --over max_steps=2e4,2e5,2e6.")
+    if any(text.strip().startswith(("(", "[", "{")) for text in texts.split(",")):
+        raise ValueError(
+            f"The values of {name} must be numbers, flags or words, not tuples or lists. Give the "
+            "environment an argument of one number from which it builds them."
+        )
     values = [options.literal(text.strip()) for text in texts.split(",")]
     # 2e4 is a count, and 2.0 is not.
     counts = [
@@ -106,4 +111,9 @@ def main(argv: Sequence[str]) -> int:
         print("Wrote", ", ".join(str(file) for file in files if file.exists()), file=sys.stderr)
     elif not chosen.quiet:
         print("With --out DIR, a study also gives a plot and CSV, and can be resumed.", file=sys.stderr)
+    if study.rows and all(row["status"] == "failed" for row in study.rows):
+        print(f"rvfs: error: every run failed, the first with {study.rows[0]['message']}", file=sys.stderr)
+        return FAILED
+    if chosen.out is not None and study.run_dir is None:
+        return FAILED
     return 0 if study.complete else INTERRUPTED

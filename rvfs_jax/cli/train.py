@@ -15,6 +15,7 @@ import jax
 import tyro
 
 from rvfs_jax.adaptation.base import Status
+from rvfs_jax.adaptation.chance import verdict_among
 from rvfs_jax.checks import check_count
 from rvfs_jax.cli import FAILED, INTERRUPTED, algorithms, config, options, output
 from rvfs_jax.cli.options import Assignments, Count
@@ -191,7 +192,12 @@ def main(argv: Sequence[str]) -> int:
 def _together(runs: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
     """Several seeds as one result, which is `converged` only if they all are."""
     worst = min(
-        runs, key=lambda run: (run["status"] != Status.INTERRUPTED, run["status"] == Status.CONVERGED)
+        runs,
+        key=lambda run: (
+            run["status"] != Status.INTERRUPTED,
+            not verdict_among(run["warnings"]),
+            run["status"] == Status.CONVERGED,
+        ),
     )
     return {
         "status": worst["status"],
@@ -214,11 +220,22 @@ def _print(summary: dict[str, Any]) -> None:
         )
         for run in summary.get("runs", ())
     ]
-    rows += [("status", ": ".join(filter(None, (summary["status"], summary["message"]))))]
+    verdicts = {run["seed"]: verdict_among(run["warnings"]) for run in summary.get("runs", [summary])}
+    if poor := [seed for seed, said in verdicts.items() if said]:
+        which = f"For {len(poor)} of {len(verdicts)} seeds, such as seed {poor[0]}: " * (len(verdicts) > 1)
+        rows.insert(0, ("warning", f"{which}{verdicts[poor[0]]}"))
+    message = summary["message"]
+    for said in filter(None, verdicts.values()):
+        message = message.removeprefix(said).strip()
+    rows += [("status", ": ".join(filter(None, (summary["status"], message))))]
     rows += [("return", output.returns_text(summary))]
-    if summary.get("planner_episodes"):
-        planner = {name: summary[f"planner_{name}"] for name in ("return_mean", "return_stderr", "episodes")}
-        rows += [("planner", output.returns_text(planner))]
+    for label, prefix, run in (
+        ("planner", "planner", summary),
+        ("random play", "random", summary.get("runs", [summary])[0]),
+    ):
+        if run.get(f"{prefix}_episodes"):
+            score = {name: run[f"{prefix}_{name}"] for name in ("return_mean", "return_stderr", "episodes")}
+            rows += [(label, output.returns_text(score))]
     schedules = sorted({run["schedule"] for run in summary.get("runs", [summary])} - {None})
     rows += [("schedule", ", ".join(schedules))] if schedules else []
     rows += [("simulator steps", f"{summary['simulator_steps']:,}")]

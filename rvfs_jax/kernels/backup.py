@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvfs_jax.checks import check_key
 from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
 from rvfs_jax.pytrees import nbytes
 
@@ -16,7 +17,8 @@ _CHUNK_BYTES = 1 << 26
 """`backup` holds no more than this of draws at once."""
 
 
-def _check_samples(num_samples: int) -> None:
+def _check(key: Array, num_samples: int) -> None:
+    check_key(key)
     if isinstance(num_samples, jax.core.Tracer) or num_samples < 1:
         raise ValueError(f"num_samples must be a Python int of at least 1, not {num_samples}.")
 
@@ -42,7 +44,7 @@ def draw(
     >>> draw(key, env, states, jax.numpy.array([0, 1]), 5).reward.shape
     (2, 5)
     """
-    _check_samples(num_samples)
+    _check(key, num_samples)
     actions = jnp.asarray(actions, jnp.int32)
     keys = jax.random.split(key, (len(actions), num_samples))
     return jax.vmap(jax.vmap(Simulator.of(env).step, (0, None, None)))(keys, as_arrays(states), actions)
@@ -70,6 +72,7 @@ def draw_shared(
     >>> len(set(rewards.tolist()))
     1
     """
+    check_key(key)
     sim = Simulator.of(env)
     keys = jax.random.split(key, len(actions))[streams]
     return sim.map(sim.step, keys, as_arrays(states), jnp.asarray(actions, jnp.int32))
@@ -79,7 +82,7 @@ def draw_actions(
     key: Array, sim: Simulator, state: State, num_samples: int, shared_key: bool = False
 ) -> tuple[Transition, Array]:
     """Draws `[A, num_samples]` for every action, and the mask `[A]`. A legal action pads the others."""
-    _check_samples(num_samples)
+    _check(key, num_samples)
     state = as_arrays(state)
     legal = sim.legal(state)
     actions = jnp.where(legal, jnp.arange(sim.num_actions), jnp.argmax(legal)).astype(jnp.int32)
@@ -121,7 +124,7 @@ def backup(
     >>> float(backup(key, env, lambda obs: 0.0, env.init(key), 16).max())
     1.0
     """
-    _check_samples(num_samples)
+    _check(key, num_samples)
     sim, state = Simulator.of(env), as_arrays(state)
     each = sim.num_actions * nbytes(jax.eval_shape(sim.step, key, state, jnp.int32(0)))
     size = max(_CHUNK_BYTES // each, 1)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvfs_jax.checks import check_key
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, Transition, as_arrays
 from rvfs_jax.pytrees import Bundle, take
@@ -79,6 +80,7 @@ def rollout(
     >>> rollout(jax.random.key(0), env, lambda obs, layer, legal=None: 0).rewards.shape
     (4,)
     """
+    check_key(key)
     sim = Simulator.of(env)
     starting, choosing, moving = jax.random.split(key, 3)
     state = sim.init(starting) if state is None else as_arrays(state)

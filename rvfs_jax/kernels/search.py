@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvfs_jax.checks import check_choice, check_count
+from rvfs_jax.checks import check_choice, check_count, check_key
 from rvfs_jax.kernels.novelty import Coordinates, Novelty
-from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays
+from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays, steady_key
 from rvfs_jax.pytrees import T, put, take
 
 Guide = Callable[[Observation, Array, Array], tuple[ArrayLike, ArrayLike]]
@@ -135,13 +135,16 @@ def search(
     >>> float(search(key, env, env.init(key), enough=0.5).worth)
     1.0
     """
+    check_key(key)
     check_count("beam", beam, _MOST_BEAM, usual=128)
     check_choice("sees", sees, ("state", "observation"))
     sim = Simulator.of(env)
     batch = sim.round_up(BATCH)
     beam = -(-beam // batch) * batch
     size = jnp.asarray(beam if narrowed is None else narrowed, jnp.int32).clip(1, beam)
-    keys = dict(zip(("moving", "choosing", "testing", "replaying"), jax.random.split(key, 4), strict=True))
+    keys = dict(
+        zip(("moving", "choosing", "testing", "replaying"), jax.random.split(steady_key(key), 4), strict=True)
+    )
     most = _MOST_STEPS if max_steps is None else max_steps
     most = jnp.minimum(most, _MOST_STEPS) if isinstance(most, Array) else np.minimum(most, _MOST_STEPS)
     limits = jnp.asarray(layer, jnp.int32), size, enough, jnp.asarray(most).astype(jnp.int32), surprise

@@ -2,19 +2,74 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from rvfs_jax.checks import check_count
+from rvfs_jax.checks import check_count, check_key
 from rvfs_jax.features import fitted_to
 from rvfs_jax.kernels.rollout import Trajectory, rollout
 from rvfs_jax.policies.base import Examples, Policy, PolicyClass
+from rvfs_jax.policies.linear import Linear
 from rvfs_jax.policies.nearest import Nearest
+from rvfs_jax.policies.neural import Neural
 from rvfs_jax.protocol import Environment, Simulator
 from rvfs_jax.pytrees import PyTree, take
+
+_HELD_OUT, _CLOSE, _ASTRAY = 8, 0.02, 0.05
+"""One episode in this many judges a class: by its share of other actions, it is close or astray."""
+
+
+def _fit(key: Array, sim: Simulator, family: PolicyClass, shown: Trajectory) -> Policy:
+    """`shown` leads with `[H, episodes]`."""
+    family = fitted_to(family, take(shown.observations, (0, 0)))
+
+    def fit(previous: PyTree, layer: tuple[Array, Trajectory]) -> tuple[PyTree, PyTree]:
+        key, rows = layer
+        features = jax.vmap(family.features)(rows.observations)
+        known = jax.vmap(sim.legal)(rows.states) & rows.live[:, None]
+        labels = jax.nn.one_hot(rows.actions, sim.num_actions, dtype=jnp.float32)
+        params = family.fit(key, Examples(features, labels, known), previous)
+        return params, params
+
+    layers = (jax.random.split(key, sim.horizon), shown)
+    first, _ = fit(None, take(layers, 0))
+    _, rest = jax.lax.scan(fit, first, take(layers, slice(1, None)))
+    params = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, rest)
+    return Policy.of(key, sim, family, params)
+
+
+def _departures(key: Array, sim: Simulator, family: PolicyClass, shown: Trajectory) -> float:
+    """The share of the expert's actions in the last episodes that a fit to the others does not repeat."""
+    held = shown.live.shape[1] // _HELD_OUT
+    policy, rows = _fit(key, sim, family, take(shown, np.s_[:, :-held])), take(shown, np.s_[:, -held:])
+
+    def differs(layer: tuple[Array, Trajectory]) -> Array:
+        (h, x), act = layer, jax.vmap(policy, (0, None, 0))
+        return (act(x.observations, h, jax.vmap(sim.legal)(x.states)) != x.actions) & x.live
+
+    return float(jax.lax.map(differs, (jnp.arange(sim.horizon), rows)).sum() / rows.live.sum().clip(1))
+
+
+def _choose(key: Array, sim: Simulator, families: list[PolicyClass], shown: Trajectory) -> PolicyClass:
+    shares = []
+    for family in families:
+        shares.append(_departures(key, sim, family, shown))
+        if shares[-1] <= _CLOSE:
+            break
+    family = families[int(np.argmin(shares))]
+    if min(shares) > _ASTRAY:
+        warnings.warn(
+            f"On held-out episodes the clone ({type(family).__name__}) departs from the expert in "
+            f"{min(shares):.0%} of its actions, so it may return far less. Compare them with rvfs.evaluate, "
+            "and raise episodes or give a class that suits the expert as policies.",
+            stacklevel=3,
+        )
+    return family
 
 
 def clone(
@@ -34,7 +89,9 @@ def clone(
         key: the random key.
         env: the environment.
         expert: anything that `rollout` takes, a planner included.
-        policies: the policy class; by default `policies.Nearest()`.
+        policies: the policy class; by default `policies.Nearest()`. Outside `jit` and `vmap`, the default
+            gives way to `Linear` or `Neural` where they copy held-out episodes better, and a clone that still
+            often departs from the expert brings a warning.
         episodes: the expert's episodes. The call costs `episodes * H` simulator steps, and a planner's
             own draws.
 
@@ -47,23 +104,11 @@ def clone(
     >>> int(policy(env.observe(env.init(key)), 0))
     7
     """
+    check_key(key)
     check_count("episodes", episodes)
-    sim, family = Simulator.of(env), Nearest() if policies is None else policies
-    playing, fitting = jax.random.split(key)
+    sim, (playing, fitting) = Simulator.of(env), jax.random.split(key)
     shown = jax.vmap(lambda k: rollout(k, sim, expert), out_axes=1)(jax.random.split(playing, episodes))
-
-    family = fitted_to(family, take(shown.observations, (0, 0)))
-
-    def fit(previous: PyTree, layer: tuple[Array, Trajectory]) -> tuple[PyTree, PyTree]:
-        key, rows = layer
-        features = jax.vmap(family.features)(rows.observations)
-        known = jax.vmap(sim.legal)(rows.states) & rows.live[:, None]
-        labels = jax.nn.one_hot(rows.actions, sim.num_actions, dtype=jnp.float32)
-        params = family.fit(key, Examples(features, labels, known), previous)
-        return params, params
-
-    layers = (jax.random.split(fitting, sim.horizon), shown)
-    first, _ = fit(None, take(layers, 0))
-    _, rest = jax.lax.scan(fit, first, take(layers, slice(1, None)))
-    params = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, rest)
-    return Policy.of(key, sim, family, params).acting_in(sim)
+    families: list[Any] = [Nearest(), Linear(), Neural()] if policies is None else [policies]
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((shown, policies)))
+    family = families[0] if traced or episodes < 2 * _HELD_OUT else _choose(fitting, sim, families, shown)
+    return _fit(fitting, sim, family, shown).acting_in(sim)

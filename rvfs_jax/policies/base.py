@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.kernels.backup import greedy
+from rvfs_jax.policies import inputs
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Observation, Simulator
@@ -49,8 +50,18 @@ Spec = tuple[tuple[tuple[int, ...], str], ...]
 """The shape and dtype of each leaf of an observation."""
 
 
+_BATCH = (
+    "This is a batch of policies, as jax.vmap makes. Call it under jax.vmap too, or pick one with "
+    "jax.tree.map(lambda x: x[0], policy)."
+)
+
+
+def _observation(key: Array, sim: Simulator) -> Observation:
+    return jax.eval_shape(Simulator.observe, sim, jax.eval_shape(Simulator.init, sim, key))
+
+
 def observation_spec(key: Array, sim: Simulator) -> Spec:
-    leaves = jax.tree.leaves(jax.eval_shape(Simulator.observe, sim, jax.eval_shape(Simulator.init, sim, key)))
+    leaves = jax.tree.leaves(_observation(key, sim))
     return tuple((tuple(leaf.shape), str(leaf.dtype)) for leaf in leaves)
 
 
@@ -60,6 +71,9 @@ class Policy:
     """An executable policy: `policy(obs, layer, legal=None)` is an int32 action. It is a pytree.
 
     Where the environment has `action_points`, as an adapter with `bins` does, it gives that action's point.
+    A wrong key in the observation is an error, and so are a NaN, an empty mask and a layer out of range.
+    Where those three are traced, a NaN gives some legal action, an empty mask the first action, and a layer
+    is taken as the nearest that there is.
     """
 
     family: Bundle[Any]  # a `PolicyClass`, or the stream's network
@@ -68,11 +82,12 @@ class Policy:
     num_actions: int = dataclasses.field(metadata={"static": True})
     spec: Spec = dataclasses.field(metadata={"static": True})
     points: Array | None = None  # [A, ...]
+    names: inputs.Names | None = dataclasses.field(default=None, metadata={"static": True})
 
     def acting_in(self, sim: Simulator) -> Policy:
-        """This policy, giving actions as the simulator's own code takes them."""
-        points = getattr(sim.env.value, "action_points", None)
-        return self if points is None else dataclasses.replace(self, points=jnp.asarray(points, jnp.float32))
+        """This policy, reading observations and giving actions as the simulator's own code does."""
+        names = inputs.names_of(_observation(jax.random.key(0), sim.for_users()))
+        return dataclasses.replace(self, points=sim.action_points, names=names)
 
     @staticmethod
     def of(key: Array, sim: Simulator, family: PolicyClass, params: PyTree) -> Policy:
@@ -81,13 +96,12 @@ class Policy:
         return Policy(Bundle(family), params, sim.horizon, sim.num_actions, observation_spec(key, sim))
 
     def __call__(self, obs: Observation, layer: ArrayLike, legal: ArrayLike | None = None) -> Array:
-        if isinstance(layer, int) and not 0 <= layer < self.horizon:
-            raise ValueError(f"layer must be from 0 to {self.horizon - 1}, not {layer}.")
+        inputs.check_values(obs, layer, legal, self.horizon)
         return self._act(obs, layer, None if legal is None else jnp.asarray(legal, bool))
 
     @jax.jit
     def _act(self, obs: Observation, layer: Array, legal: Array | None) -> Array:
-        leaves, structure = jax.tree.flatten(obs)
+        leaves, structure = jax.tree.flatten(inputs.arranged(obs, self.names))
         shapes, expected = [leaf.shape for leaf in leaves], [shape for shape, _ in self.spec]
         if shapes != expected:
             raise ValueError(
@@ -99,14 +113,32 @@ class Policy:
         leaves = [
             x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, self.spec, strict=True)
         ]
-        family, obs = self.family.value, jax.tree.unflatten(structure, leaves)
+        obs, layer = (
+            jax.tree.unflatten(structure, leaves),
+            jnp.clip(layer, 0, self.horizon - 1).astype(jnp.int32),
+        )
+        legal = jnp.ones(self.num_actions, bool) if legal is None else legal
         with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
-            if isinstance(family, Actor | ActionValues):
-                legal = jnp.ones(self.num_actions, bool) if legal is None else legal
-                action = greedy(family.scores_at(self.params, obs, layer, legal), legal)
-            else:
-                action = greedy(family.scores(take(self.params, layer), family.features(obs)), legal)
+            action = greedy(self._scores(obs, layer, legal), legal)
         return action if self.points is None else self.points[action]
+
+    def _scores(self, obs: Observation, layer: Array, legal: Array) -> Array:
+        family = self.family.value
+        if isinstance(family, Actor | ActionValues):
+            if jnp.ndim(self.params["dither"]):
+                raise ValueError(_BATCH)
+            return family.scores_at(self.params, obs, layer, legal)
+        shapes, features = [jnp.shape(x) for x in jax.tree.leaves(self.params)], family.features(obs)
+        stacked = all(shape[1:2] == (self.horizon,) for shape in shapes)  # as a batch would be
+        if any(shape[:1] != (self.horizon,) for shape in shapes):
+            raise ValueError(_BATCH)
+        try:
+            scores = family.scores(take(self.params, layer), features)
+        except (TypeError, IndexError) as error:
+            raise (ValueError(_BATCH) if stacked else error) from None
+        if stacked and jnp.ndim(scores) > 1:
+            raise ValueError(_BATCH)
+        return scores
 
     def __repr__(self) -> str:
         name = type(self.family.value).__name__

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rvfs_jax.adaptation import hidden
+from rvfs_jax.adaptation import chance, hidden
 from rvfs_jax.adaptation.base import Searches
 from rvfs_jax.adaptation.scoring import SHORTFALL, returned_round
 from rvfs_jax.run.folder import StoredRun
@@ -27,6 +27,9 @@ _ROOMY_CORE, _ENOUGH_DRAWS, _ENOUGH_EPISODES = 4096, 256, 2048
 
 _HANDFUL = 8
 
+_SOLVED = 0.01
+"""A return is at the optimum within this share of the way from random play."""
+
 
 class Advice(NamedTuple):
     cause: str
@@ -35,7 +38,7 @@ class Advice(NamedTuple):
     remedy: str
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.remedy}"
+        return f"{self.cause} {self.remedy}".strip()
 
 
 def _raise(cause: str, setting: str, value: int) -> Advice:
@@ -82,7 +85,19 @@ def search_text(run: StoredRun) -> str:
     )
 
 
+def verdict(run: StoredRun) -> str | None:
+    """What was said of a policy that is no better than random play."""
+    return chance.verdict_among((run.result or {}).get("warnings", ()))
+
+
 def advise(run: StoredRun) -> Advice:
+    advice, said = _cause(run), verdict(run)
+    if said and advice.setting is None:
+        return Advice(said, "observe", None, "")
+    return advice._replace(cause=f"{said} If all that holds: {advice.cause}") if said else advice
+
+
+def _cause(run: StoredRun) -> Advice:
     """The first cause that applies. Each spoils what is measured of the later ones."""
     result, last, settings = run.result, returned_round(run.rounds), run.record["settings"]
     if result is None or result["status"] == "interrupted":
@@ -125,6 +140,13 @@ def advise(run: StoredRun) -> Advice:
         return _raise("The rounds ran out.", "max_rounds", 4 * len(run.rounds))
     if status == "converged":
         return Advice("Every test passed.", None, None, "No setting needs changing.")
+    optimum, mean = run.record["optimal_return"], result.get("return_mean")
+    if None not in (
+        optimum,
+        mean,
+        random := result.get("random_return_mean"),
+    ) and optimum - mean <= _SOLVED * (optimum - random):
+        return Advice("The return is at the optimum.", None, None, "No setting needs changing.")
     if result.get("schedule") == "stream":
         return _raise("The stream cannot tell whether a better policy exists.", "max_steps", 4 * budget)
     cause = "The steps ran out" if status == "step_budget" else "The return stopped rising"

@@ -36,6 +36,7 @@ _COLUMNS = (
     "Estimate",
     "Planner",
     "Policy",
+    "Random play",
     "Optimum",
     "Steps",
     "Seconds",
@@ -69,6 +70,7 @@ def _row(label: str, run: StoredRun) -> list[str]:
         "" if estimate is None else f"{estimate:.4g}",
         _score(result, "planner_"),
         _score(result, ""),
+        _score(result, "random_"),
         "" if optimum is None else f"{optimum:.4g}",
         f"{steps:,}",
         f"{result['seconds']:.1f}" if result else "",
@@ -95,7 +97,9 @@ def advice(groups: Groups) -> list[str]:
     """For each group, the advice for its worst run that has any."""
     lines = []
     for name, runs in groups.items():
-        ranked = sorted(runs, key=lambda run: (run.result or {}).get("return_mean") or 0)
+        ranked = sorted(
+            runs, key=lambda run: (not diagnosis.verdict(run), (run.result or {}).get("return_mean") or 0)
+        )
         every = [diagnosis.advise(run) for run in ranked]
         first = next((one for one in every if one.setting), every[0])
         alike = sum(one.setting == first.setting for one in every)
@@ -126,6 +130,11 @@ def write(path: Path, groups: Groups) -> list[Path]:
     ]
     plots = draw(groups)
     parts = [
+        *(
+            f"<p>{_tag('strong', f'{label}: {said}')}</p>"
+            for label, run in runs
+            if (said := diagnosis.verdict(run))
+        ),
         _table(_COLUMNS, (_row(label, run) for label, run in runs)),
         _tag("h2", "Diagnosis"),
         _tag("p", "Of the round whose policy was returned."),

@@ -97,6 +97,11 @@ def returns(groups: Groups) -> Figure | None:
         return None
     for optimum in _optima(groups):
         entries["optimum"] = axes.axhline(optimum, color="0.4", linestyle="--", linewidth=1, zorder=1)
+    for runs in groups.values():
+        if found := [x for run in runs if (x := (run.result or {}).get("random_return_mean")) is not None]:
+            entries["random play"] = axes.axhline(
+                np.mean(found), color="0.4", linestyle=":", linewidth=1, zorder=1
+            )
     low, high = axes.dataLim.intervalx
     axes.update_datalim([(low, 0)])  # Without 0 in view, the noise of a solved task would fill the plot.
     axes.autoscale_view()

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rvfs_jax.policies.base import Policy
+from rvfs_jax.policies.inputs import arranged
 from rvfs_jax.policies.mixture import Mixture
 from rvfs_jax.protocol import Observation
 from rvfs_jax.run.storage import check_trained, write_to
@@ -29,6 +30,7 @@ def export(
     Where this package is not installed, `jax.export.deserialize(bytearray(data)).call(obs, layer, legal)`
     gives the action. `layer` is an int32, and `legal` is `[A]` booleans. A mixture takes one more
     argument, a uint32 that picks the member: draw it at random and keep it for a whole episode.
+    The program cannot raise, so it treats bad values as a policy does under `jit`.
 
     Args:
         path: the file to write.
@@ -40,14 +42,16 @@ def export(
     check_trained(policy, "export")
     if importlib.util.find_spec("flatbuffers") is None:
         raise ValueError("export needs flatbuffers. Install it with: pip install 'rvfs-jax[export]'")
-    spec = (policy.members if isinstance(policy, Mixture) else policy).spec
-    leaves, structure = jax.tree.flatten(observation)
-    if (shapes := [np.shape(leaf) for leaf in leaves]) != [shape for shape, _ in spec]:
+    single = policy.members if isinstance(policy, Mixture) else policy
+    (leaves, structure), spec = jax.tree.flatten(observation), single.spec
+    order = jax.tree.leaves(arranged(jax.tree.unflatten(structure, range(len(leaves))), single.names))
+    if (shapes := [np.shape(leaves[i]) for i in order]) != [shape for shape, _ in spec]:
         raise ValueError(
             f"This policy takes an observation with leaves of shape {[shape for shape, _ in spec]}, not "
             f"{shapes}. Pass one result of env.observe."
         )
-    typed = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in spec]
+    given = [spec[i] for i in np.argsort(order)]
+    typed = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in given]
     arguments = [
         jax.tree.unflatten(structure, typed) if _is_plain(structure) else typed,
         jax.ShapeDtypeStruct((), jnp.int32),

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import math
 import threading
 import time
 import warnings
@@ -19,9 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import background, migration
+from rvfs_jax.adaptation import background, chance, migration
 from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
-from rvfs_jax.adaptation.scoring import SHORTFALL, Score, returned_round, shortfall
+from rvfs_jax.adaptation.scoring import SHORTFALL, Score, returned_round, score_of, shortfall
 from rvfs_jax.callbacks import own_errors
 from rvfs_jax.checks import check_start
 from rvfs_jax.protocol import Simulator, SimulatorError
@@ -77,6 +76,7 @@ class RunState:
     status: Status | None = None  # set once the run has ended, which an interrupted one has not
     message: str = ""
     memory_bytes: int = 0
+    random: list[Any] | None = None  # the score of random play
 
     def stored(self) -> RunState | dict[str, Any]:
         """What a checkpoint holds. A state that is a dict is stored with no name of a class around it."""
@@ -116,6 +116,7 @@ class Run:
         self.usual_steps = DEFAULT_MAX_HOST_STEPS if self.host else DEFAULT_MAX_STEPS
         self.folder = RunFolder(path) if path is not None and devices.is_leader() else None
         self.budgets: list[dict[str, Any]] = [{"from_step": 0, "max_steps": job.max_steps}]
+        self.knew_random = True  # False if the run began before random play was measured
         self.clock = CompileClock()
         self.warnings: list[str] = []
         self.unwritten: set[str] = set()  # what the folder lacks because a write failed
@@ -202,6 +203,7 @@ class Run:
             ),
             "versions": identity.versions(),
             "platform": jax.default_backend(),
+            "random_play": True,
             "optimal_return": final_score.optimal_return(job.env),
         }
 
@@ -221,7 +223,7 @@ class Run:
                 f"{self.path} was started under other {' and another '.join(changed)}, so the resumed run "
                 "may differ from an unbroken one."
             )
-        budget, self.budgets = self._budget(0), stored["budgets"]
+        budget, self.budgets, self.knew_random = self._budget(0), stored["budgets"], "random_play" in stored
         if buffer is not None:
             try:
                 self.now = RunState.of(codec.unpack(buffer))
@@ -281,6 +283,8 @@ class Run:
     def _step(self, last: Info) -> Info:
         job, now, ledger = self.job, self.now, self.now.ledger
         ledger.max_steps, ledger.patient = self._budget(now.whole_steps)
+        if now.random is None:
+            self._play_at_random(ended=False)
         try:
             now.state, info = self._advance()
         except background.InterruptedStepError:
@@ -292,7 +296,6 @@ class Run:
             info = last._replace(round=None, status=Status.STEP_BUDGET, message=message)
         self._charge(info.phase)
         now.status, now.message = info.status, info.message
-        now.whole_steps += info.status is None
         now.memory_bytes = max(now.memory_bytes, _bytes(now.state))
         if info.round is not None:
             now.rounds.append({"simulator_steps": ledger.steps, **info.round})
@@ -301,6 +304,9 @@ class Run:
                     self.folder.append_metrics(now.rounds[-1])
             if job.callback is not None:
                 job.callback(self.index, dict(now.rounds[-1]))
+        if now.rounds and (info.round is not None or info.status is not None):
+            self._play_at_random(ended=info.status is not None)
+        now.whole_steps += info.status is None
         if job.progress is not None:
             place = (info.phase, int(info.layer), int(info.core_pairs))
             counts = (ledger.steps, ledger.max_steps, now.seconds)
@@ -309,6 +315,17 @@ class Run:
                 Progress(self.index, *place, *counts, latest, info.status is not None, info.searches)
             )
         return info
+
+    def _play_at_random(self, ended: bool) -> None:
+        now = self.now
+        # A replay must spend what the run did.
+        if self.knew_random or now.whole_steps >= self.budgets[-1]["from_step"]:
+            own = score_of(returned_round(now.rounds)) if now.rounds else None
+            known = chance.measure(
+                Score(*now.random) if now.random else None, own, ended, now.ledger, self.sim
+            )
+            now.random = None if known is None else list(known)
+            self._charge("random")
 
     def _checkpoint(self) -> float:
         """Save the run as it stands. Returns the seconds that this took."""
@@ -361,9 +378,7 @@ class Run:
             if job.scores == "both" and planner is not None and not devices.any_process(job.stop.is_set()):
                 planned = soon(final_score.score_planner, planner)
         if score is None:
-            last = returned_round(self.now.rounds)
-            mean, stderr = (last.get(name, math.nan) for name in ("return_mean", "return_stderr"))
-            score = Score(mean, stderr, last.get("episodes", 0))
+            score = score_of(returned_round(self.now.rounds))
             self.warnings.append("A signal cut scoring short, so the score is the one from training, if any.")
         return score, planned
 
@@ -391,6 +406,10 @@ class Run:
         gap = shortfall(score, planner_score) if score and planner_score and best is None else None
         # The algorithm may have made the same comparison, on fewer episodes.
         late = [w for w in outcome.warnings if not (gap and w.startswith(SHORTFALL))] + ([gap] if gap else [])
+        random = Score(*now.random) if now.random else None
+        first = []
+        if now.status and (said := chance.verdict(score or score_of(returned_round(now.rounds)), random)):
+            first, message = [said], f"{said} {message}".strip()
         result = Result(
             policy=policy,
             best_policy=policy if best is None else best,
@@ -401,7 +420,7 @@ class Run:
             steps_by_phase=dict(now.ledger.by_phase),
             values=outcome.values,
             notes=tuple(outcome.notes),
-            warnings=(*self.warnings, *late),
+            warnings=(*first, *self.warnings, *late),
             rounds=tuple(now.rounds),
             seconds=now.seconds,
             compile_seconds=now.compile_seconds,
@@ -411,12 +430,13 @@ class Run:
             planner_score=planner_score,
             schedule=outcome.schedule,
             memory_bytes=now.memory_bytes,
+            random_score=random,
         )
         if folder is not None and not finished and "policy" not in self.unwritten:
             with self._writing("result"):
                 folder.write_result(result.summary())
-        for warning in late:
-            self._warn(warning)
+        for warning in (*first, *late):
+            warnings.warn(warning, stacklevel=2)
         return dataclasses.replace(
-            result, warnings=tuple(self.warnings), run_dir=None if self.unwritten else self.path
+            result, warnings=(*first, *self.warnings, *late), run_dir=None if self.unwritten else self.path
         )

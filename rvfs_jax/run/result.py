@@ -35,12 +35,17 @@ class Result:
     run_dir: Path | None = None  # the folder, if all of the result reached it
     schedule: str | None = None  # the one that gave the policy, if the algorithm is RVFS
     memory_bytes: int = 0  # the most that the run's own arrays held between two steps
+    random_score: Score | None = None  # of uniformly random legal actions; None if the budget was too small
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""
         scores = {
             f"{prefix}{name}": None if score is None else getattr(score, field)
-            for prefix, score in (("", self.score), ("planner_", self.planner_score))
+            for prefix, score in (
+                ("", self.score),
+                ("planner_", self.planner_score),
+                ("random_", self.random_score),
+            )
             for name, field in (
                 ("return_mean", "mean"),
                 ("return_stderr", "stderr"),

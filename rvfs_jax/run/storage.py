@@ -31,8 +31,8 @@ from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
 from rvfs_jax.run.folder import POLICY
 
-VERSION = 2
-"""Version 2 adds `points`. A policy without them is written as version 1, which older code reads too."""
+VERSION = 3
+"""Version 2 adds `points`, and 3 `names`. A policy is written as the lowest that holds it, for older code."""
 
 _ENTRY = "rvfs-jax policy"
 
@@ -65,7 +65,8 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     points = {} if single.points is None else {"points": single.points}
     skeleton, arrays = codec.encode({"params": single.params, "weights": weights, **points}, types={})
     header = {
-        "version": VERSION if points else 1,
+        "version": 3 if single.names else 2 if points else 1,
+        **({"names": single.names} if single.names else {}),
         "family": _describe(single.family.value),
         "horizon": single.horizon,
         "num_actions": single.num_actions,
@@ -111,6 +112,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         header["num_actions"],
         _tuples(header["spec"]),
         held.get("points"),
+        _tuples(header.get("names")),
     )
     return policy if held["weights"] is None else Mixture(policy, held["weights"])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rvfs_jax.run import identity
 from rvfs_jax.run.files import to_json, write_whole
-from rvfs_jax.run.folder import check_unused, lock, read_json, seed_folder
+from rvfs_jax.run.folder import POLICY, RESULT, check_unused, lock, read_json, seed_folder
 from rvfs_jax.studies.measures import COLUMNS, Row
 from rvfs_jax.studies.result import Study
 
@@ -21,7 +21,7 @@ class StudyFolder:
     """Opening it checks a stored study against this one. `points` holds the settings of each value."""
 
     def __init__(self, path: Path, over: str, points: dict[str, Any], resume: bool, host: bool) -> None:
-        self.path, self.over = path, over
+        self.path, self.over, self.unwritten = path, over, set[str]()
         self.points, self.rows = json.loads(to_json(points)), list[Row]()
         if (path / RECORD).exists() and not resume:
             raise ValueError(
@@ -64,16 +64,32 @@ class StudyFolder:
     def run_dir(self, value: Any, seed: int) -> Path:
         return seed_folder(self.path / urllib.parse.quote(f"{self.over}={value}", safe="=+"), seed)
 
+    def holds(self, row: Row) -> bool:
+        """Whether this row is done: its run's files were all written, or have been cleared away since."""
+        run = self.run_dir(row["value"], row["seed"])
+        whole = not run.exists() or all((run / name).exists() for name in (RESULT, POLICY))
+        return row["status"] != "failed" and whole
+
+    def add(self, row: Row) -> list[Row]:
+        """All rows: those of values or seeds that this call left out stay stored."""
+        self.rows = list({(str(x["value"]), x["seed"]): x for x in (*self.rows, row)}.values())
+        return self.rows
+
+    def _write(self, name: str, data: bytes) -> None:
+        try:
+            write_whole(self.path / name, data)
+        except OSError:
+            self.unwritten.add(name)
+        else:
+            self.unwritten.discard(name)
+
     def save(self, study: Study) -> None:
-        """Rows of values or seeds that this call left out stay stored."""
-        known = {(str(row["value"]), row["seed"]): row for row in (*self.rows, *study.rows)}
-        self.rows = list(known.values())
-        record = {"version": VERSION, **study.summary(), "rows": self.rows, "points": self.points}
-        write_whole(self.path / RECORD, f"{to_json(record, indent=1)}\n".encode())
-        write_whole(self.path / TABLE, study.csv().encode(errors="replace"))
+        record = {"version": VERSION, **study.summary(), "points": self.points}
+        self._write(RECORD, f"{to_json(record, indent=1)}\n".encode())
+        self._write(TABLE, study.csv().encode(errors="replace"))
 
     def plot(self, study: Study) -> None:
         from rvfs_jax.studies.plot import draw  # Matplotlib is slow to import.
 
         if (png := draw(study)) is not None:
-            write_whole(self.path / PLOT, png)
+            self._write(PLOT, png)

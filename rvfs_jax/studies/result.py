@@ -35,7 +35,7 @@ class Study:
     rows: tuple[Row, ...]  # one for each value and seed
     exponents: dict[str, dict[str, Any]]  # by measure: `exponent`, `low`, `high`, `theory` and more
     complete: bool  # false after Ctrl-C or SIGTERM
-    run_dir: Path | None = None
+    run_dir: Path | None = None  # the folder, if all of the study reached it
 
     def summary(self) -> dict[str, Any]:
         """As plain data, fit for strict JSON."""

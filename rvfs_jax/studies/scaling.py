@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,7 +24,7 @@ from rvfs_jax.run import identity, training
 from rvfs_jax.run.interrupts import stop_requests
 from rvfs_jax.run.progress import Progress, reporter
 from rvfs_jax.studies import exponents, measures
-from rvfs_jax.studies.folder import StudyFolder
+from rvfs_jax.studies.folder import RECORD, StudyFolder
 from rvfs_jax.studies.measures import Row
 from rvfs_jax.studies.result import Study
 
@@ -108,6 +109,10 @@ def checked_values(name: str, values: Any) -> list[Any]:
     values = [x.item() if isinstance(x, np.generic | jax.Array) else x for x in values]
     if not values or not all(isinstance(x, bool | int | float | str | None) for x in values):
         raise ValueError(f"The values of {name} must be one or more numbers, flags or words, not {values!r}.")
+    for value in (x for x in values if isinstance(x, float) and not math.isfinite(x)):
+        raise ValueError(
+            f"A study cannot fit or store {name}={value}. Give a large finite number in its place."
+        )
     if len(set(values)) < len(values):
         raise ValueError(f"The values of {name} hold one twice: {values}. Give each once, and raise seeds.")
     return values
@@ -165,9 +170,9 @@ def run_study(
         training.check_settings(point.env, point.max_steps, progress, **settings)
     rows: list[Row] = []
 
-    def so_far() -> Study:
-        fits = exponents.fit_all(rows, type(points[0].algorithm).__name__, name)
-        return Study(name, tuple(rows), fits, len(rows) == len(points) * len(keys), path)
+    def study_of(some: Sequence[Row]) -> Study:
+        fits = exponents.fit_all(some, type(points[0].algorithm).__name__, name)
+        return Study(name, tuple(some), fits, len(rows) == len(points) * len(keys), path)
 
     with contextlib.ExitStack() as stack:
         folder, done = None, {}
@@ -175,8 +180,10 @@ def run_study(
             records = {str(point.value): _record(point, keys, settings) for point in points}
             folder = StudyFolder(path, name, records, resume, bool(getattr(points[0].env, "host", False)))
             stack.callback(folder.close)
-            done = {(str(row["value"]), row["seed"]): row for row in folder.rows if row["status"] != "failed"}
-            folder.save(so_far())
+            done = {(str(row["value"]), row["seed"]): row for row in folder.rows if folder.holds(row)}
+            folder.save(study_of(folder.rows))
+            if RECORD in folder.unwritten:
+                raise ValueError(f"{path} cannot be written. Free some room, or choose another folder.")
         report, stop = (
             stack.enter_context(reporter(progress)),
             stack.enter_context(stop_requests(path is not None)),
@@ -192,10 +199,19 @@ def run_study(
             if row is not None:
                 rows.append(row)
                 if folder is not None:
-                    folder.save(so_far())
+                    folder.save(study_of(folder.add(row)))
         if folder is not None:
-            folder.plot(so_far())
-    return so_far()
+            folder.plot(study_of(folder.rows))
+    whole = folder is None or (
+        not folder.unwritten and all(row["status"] == "failed" or folder.holds(row) for row in rows)
+    )
+    if not whole:
+        warnings.warn(
+            f"{path} lacks part of this study, since a write failed. The study returned is whole. Free "
+            "some room and resume, which writes the rest.",
+            stacklevel=3,
+        )
+    return dataclasses.replace(study_of(rows), run_dir=path if whole else None)
 
 
 def _report_as(index: int, report: Callable[[Progress], Any], progress: Progress) -> None:

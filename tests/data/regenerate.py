@@ -23,6 +23,7 @@ from rvfs_jax.policies.base import Examples
 from rvfs_jax.pytrees import Bundle, stack, take
 from rvfs_jax.run import folder, storage
 from rvfs_jax.studies import folder as studies
+from test_policy_calls import Shelf, by_stock
 
 HERE = Path(__file__).parent
 OBSERVATIONS = np.array([[x, y] for x in (-2, -1, 1, 2) for y in (-1, 1)], np.float32)
@@ -118,6 +119,10 @@ def write_run(path, train=train_sample, stop=lambda progress: progress.phase == 
     (path / folder.LOCK).unlink()
 
 
+def write_names(path):
+    rvfs.save(path / "names.safetensors", rvfs.clone(jax.random.key(0), Shelf(), by_stock, episodes=64))
+
+
 def write_stream_run(path):
     write_run(path, stream_sample, lambda progress: progress.simulator_steps > 8000)
 
@@ -127,6 +132,7 @@ if __name__ == "__main__":
         ("policy-v1", write_policies),
         ("actor-v1", write_actor),
         ("policy-v2", write_points),
+        ("policy-v3", write_names),
         (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),
         (f"stream-run-v{stream.SCHEMA}", write_stream_run),

@@ -1,6 +1,7 @@
 """Calling NumPy code from compiled code, a batch at a time."""
 
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,8 @@ def call(function: Callable[..., Any], shapes: Any, *args: Any) -> Any:
             results = function(*jax.tree.map(np.asarray, buffers))
         except BaseException:
             # XLA keeps only the text. `pure_callback` logs the object here too, where `train` looks for it.
-            logging.getLogger("jax._src.callback").exception("A simulator on the host failed")
+            # Going straight to the filters, it gets there however logging is set up.
+            logging.getLogger("jax._src.callback").filter(logging.makeLogRecord({"exc_info": sys.exc_info()}))
             raise
         jax.tree.map(lambda buffer, result: np.copyto(np.asarray(buffer), result), out, results)
 

@@ -41,6 +41,15 @@ def construct(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -
         ) from error
 
 
+def check_parameters(params: Any, changes: Mapping[str, Any], least: float) -> None:
+    """A flag must be changed to a flag, and a number to a number."""
+    for name, value in changes.items():
+        if isinstance(getattr(params, name), bool):
+            check.flag(name, value)
+        elif isinstance(getattr(params, name), int | float):
+            check.number(name, value, least)
+
+
 def choose_horizon(name: str, horizon: int | None, limit: int | None = None, setting: str = "") -> int:
     """The horizon given, or else the simulator's time limit, which `setting` changes."""
     if horizon is None:

@@ -11,19 +11,25 @@ import numpy as np
 from rvfs_envs.adapters._snapshot import fingerprint
 
 
-def clone(layers: Sequence[Any], swaps: dict[int, Any]) -> list[Any]:
+def clone(layers: Sequence[Any], swaps: dict[int, Any], shares: bool) -> list[Any]:
     """Copies of the attributes as they are now. `deepcopy` of an `EzPickle` would build it anew instead.
 
-    `swaps` gives, by `id`, what stands in for an object that cannot be copied.
+    `swaps` gives, by `id`, what stands in for an object that cannot be copied. If `shares`, an attribute that
+    cannot be copied stands for itself, and is added to `swaps`.
     """
     copies = [object.__new__(type(layer)) for layer in layers]
     memo = swaps | {id(layer): twin for layer, twin in zip(layers, copies, strict=True)}
     for layer, twin in zip(layers, copies, strict=True):
         for name, value in vars(layer).items():
+            known = len(memo)
             try:
                 vars(twin)[name] = copy.deepcopy(value, memo)
             except Exception as error:
-                raise TypeError(f"its attribute {name!r}: {error}") from error
+                if not shares:
+                    raise TypeError(f"its attribute {name!r}: {error}") from error
+                for half_made in [x for x in list(memo)[known:] if x != id(memo)]:
+                    del memo[half_made]
+                vars(twin)[name] = memo[id(value)] = swaps[id(value)] = value
     return copies
 
 

@@ -28,7 +28,7 @@ def _numbers(value: Any) -> np.ndarray | None:
 
 
 def _hash(value: Any) -> int:
-    mark = fingerprint(value)
+    mark = fingerprint(value, luck=False)
     return zlib.crc32(mark) % 2**24 if isinstance(mark, bytes) else 0
 
 

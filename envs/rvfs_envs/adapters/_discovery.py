@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from rvfs_envs.adapters._snapshot import Field, Snapshots, fingerprint
 
 _SMALL_BYTES = 1024
 _PROBE_STEPS, _PROBE_EPISODES = 400, 40
+_GROWTH_EPISODES, _GROWTH_STEPS = 3, 1 << 14
 
 
 class Discovery(NamedTuple):
@@ -53,15 +54,17 @@ def _aliased(stack: Layers) -> bool:
     return len(set(held)) < len(held)
 
 
-def discover(stack: Layers, horizon: int, tell: bool, linked: dict[Field, Field]) -> Discovery:
+def discover(stack: Layers, horizon: int, tell: bool, linked: dict[Field, Field], hooked: bool) -> Discovery:
     """The attributes that random play changes or rebinds.
 
     Random play may never pick up the key or open the door, so every small attribute of a user's class is
-    saved as well. `linked` arrays cannot be, and must stay as they are.
+    saved as well. `linked` arrays cannot be, and must stay as they are. If `hooked`, what cannot be
+    saved is left to the user's hooks.
     """
     before, held = stack.fingerprints(), dict(stack.attributes())
     objects = Objects(
-        {f"layer {i}": layer for i, layer in enumerate(stack.layers)} | {"rng": stack.generator}
+        {f"layer {i}": layer for i, layer in enumerate(stack.layers)} | {"rng": stack.generator},
+        lambda: stack.shared | stack.held(),
     )
     room: dict[Field, int] = {}
     plain, pickled = stack.stock or not _aliased(stack), 0
@@ -78,7 +81,7 @@ def discover(stack: Layers, horizon: int, tell: bool, linked: dict[Field, Field]
 
     for _ in _wander(stack, horizon, tell):
         for field, value in stack.attributes():
-            changed = field in room or fingerprint(value) != before.get(field)
+            changed = field in room or fingerprint(value, luck=False) != before.get(field)
             if changed and value is held.get(field) and field in linked:
                 raise ValueError(
                     f"The attribute {stack.describe(field)} is a view of the same array as "
@@ -88,7 +91,9 @@ def discover(stack: Layers, horizon: int, tell: bool, linked: dict[Field, Field]
                 if changed or value is not held[field]:
                     measure(field, value)
             except TypeError as error:
-                if changed:
+                if changed and hooked:
+                    stack.left.add(id(value))
+                elif changed:
                     raise ValueError(
                         f"The attribute {stack.describe(field)} changes during an episode and cannot be "
                         f"saved: it holds {error}. {REMEDY}"
@@ -104,3 +109,22 @@ def discover(stack: Layers, horizon: int, tell: bool, linked: dict[Field, Field]
         return Discovery(Snapshots(stack.layers, fields), set(fields), sum(room.values()) + 16)
     snapshots = objects.snapshots(stack.layers, fields)
     return Discovery(snapshots, set(fields), 2 * max(pickled, len(snapshots.save())) + 512)
+
+
+def growth(stack: Layers, horizon: int, tell: bool, save: Callable[[], bytes], most: int) -> tuple[int, int]:
+    """The largest snapshot in some whole episodes, and what it would come to if one lasted the horizon.
+
+    An episode is followed only while its snapshot grows each time that its length doubles, up to `most`.
+    """
+    rng, largest, longest = np.random.default_rng(5), 0, 0
+    for _ in range(_GROWTH_EPISODES):
+        now = stack.reset(new_seed(rng), tell)
+        first = size = len(save())
+        for age in range(1, min(horizon, _GROWTH_STEPS) + 1):
+            now = stack.step(new_seed(rng), stack.random_action(rng, now.mask))
+            if now.done or age == horizon or (age >= 32 and not age & (age - 1)):
+                before, size = size, len(save())
+                if now.done or not before < size <= most:
+                    break
+        largest, longest = max(largest, size), max(longest, first + (size - first) * horizon // age)
+    return largest, longest

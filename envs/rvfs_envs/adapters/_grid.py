@@ -1,4 +1,4 @@
-"""A bounded box of actions, as a grid of points."""
+"""A simulator's own actions: a grid of points in a box, or numbers that do not start at 0."""
 
 import math
 from typing import Any
@@ -46,9 +46,23 @@ def points(name: str, bins: Any, low: Any, high: Any, shape: tuple[int, ...], dt
     return grid.reshape(-1, *shape)
 
 
+def numbers(name: str, actions: range) -> np.ndarray | None:
+    """None if they start at 0. Their dtype is not int32, and so tells them from places in the list."""
+    if not actions.start:
+        return None
+    for dtype in (np.int16, np.uint32):
+        if np.iinfo(dtype).min <= actions.start and actions[-1] <= np.iinfo(dtype).max:
+            return np.array(actions, dtype)
+    raise ValueError(
+        f"The actions of {name} start at {actions.start:,}. Wrap it so that they start nearer 0."
+    )
+
+
 def index_of(action: Any, grid: np.ndarray | None) -> jax.Array:
     """An action's number. A trained policy gives the point itself, which is taken too."""
     action = jnp.asarray(action)
-    if grid is not None and jnp.issubdtype(action.dtype, jnp.floating):
+    if grid is not None and action.dtype == grid.dtype and grid.dtype.kind != "f":
+        action = action - grid[0]
+    elif grid is not None and jnp.issubdtype(action.dtype, jnp.floating):
         action = jnp.abs(grid.reshape(len(grid), -1) - action.ravel()).sum(1).argmin()
     return action.astype(jnp.int32)

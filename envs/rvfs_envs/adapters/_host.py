@@ -1,18 +1,18 @@
 """A Gymnasium environment as a pure function of a seed, a snapshot and an action. NumPy only."""
 
 import itertools
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from rvfs_envs.adapters import _ale, _copies, _discovery, _proof
+from rvfs_envs.adapters import _ale, _carry, _copies, _discovery, _generators, _masks, _proof
 from rvfs_envs.adapters._description import Describer
+from rvfs_envs.adapters._hooks import Hooks
 from rvfs_envs.adapters._layers import REMEDY, Layers, Seen, layers_of
-from rvfs_envs.adapters._snapshot import fingerprint
+from rvfs_envs.adapters._snapshot import Field, fingerprint
 
 MAX_SNAPSHOT_BYTES = 2**20
 
@@ -25,12 +25,28 @@ class Outcome(NamedTuple):
     seen: Seen
 
 
-def time_limit(env: gymnasium.Env, outermost: bool = False) -> int | None:
-    """The least limit of all, or of those that no other wrapper sees."""
-    layers = layers_of(env)
+class _Trial(NamedTuple):
+    """What the user's own object did."""
+
+    moves: list[_proof.Move]
+    linked: dict[Field, Field]  # views, and the arrays that they share
+    returns: np.ndarray | None  # of episodes in a row, if a helper carries something over
+    carrier: str
+
+
+def time_limit(env: gymnasium.Env, outermost: bool = False) -> tuple[int | None, str]:
+    """The least limit of all, or of those that no wrapper may overrule; and the argument that sets it."""
+    layers = every = layers_of(env)
     if outermost:
         layers = list(itertools.takewhile(lambda e: type(e) in (wrappers.TimeLimit, *_BOOKKEEPERS), layers))
-    return min((e._max_episode_steps for e in layers if isinstance(e, wrappers.TimeLimit)), default=None)
+    limits = [
+        (e._max_episode_steps, "max_episode_steps") for e in layers if isinstance(e, wrappers.TimeLimit)
+    ]
+    # MiniGrid keeps its own limit, which BabyAI's levels choose anew in each reset.
+    bases, steps = {cls.__name__ for cls in type(every[-1]).__mro__}, getattr(every[-1], "max_steps", 0)
+    if "MiniGridEnv" in bases and steps and getattr(every[-1], "fixed_max_steps", True):
+        limits.append((steps, "max_steps"))
+    return min(limits, default=(None, ""))
 
 
 def _needed(layers: list[Any]) -> list[Any]:
@@ -47,66 +63,126 @@ class HostSimulator:
     """Works on a private copy of the environment, which must first prove equal to the user's own."""
 
     def __init__(
-        self, env: gymnasium.Env, name: str, horizon: int, actions: Sequence[Any], capacity: int | None
+        self,
+        env: gymnasium.Env,
+        name: str,
+        horizon: int,
+        actions: Sequence[Any],
+        capacity: int | None,
+        hooks: Hooks | None,
     ) -> None:
-        self.name, self._lock, theirs = name, threading.Lock(), layers_of(env)
+        self.name, theirs = name, layers_of(env)
         for layer in (layer for layer in theirs if isinstance(layer, _RECORDERS)):
             raise ValueError(f"{type(layer).__name__} would draw every simulator step. Leave it out.")
-        self._emulator = _ale.Emulator(theirs[-1]) if _ale.is_atari(theirs[-1]) else None
-        swaps = {id(theirs[-1].ale): self._emulator} if self._emulator else {}
+        self._emulator = _ale.Emulator(theirs[-1], name) if _ale.is_atari(theirs[-1]) else None
+        swaps: dict[int, Any] = {id(theirs[-1].ale): self._emulator} if self._emulator else {}
         try:
-            copies = _copies.clone(theirs, swaps)
+            copies = _copies.clone(theirs, swaps, hooks is not None)
         except TypeError as error:
             raise ValueError(f"{name} cannot be copied ({error}). {REMEDY}") from error
         self.stack = Layers(_needed(copies), actions, self._emulator)
-        self.env, self.stock = self.stack.env, self.stack.stock
+        self.env, self.stock, self.stack.left = self.stack.env, self.stack.stock, set(swaps)
+        self._outside: list[Any] = [
+            x for x in (self._emulator, hooks and hooks._replace(env=copies[-1])) if x
+        ]
+        self._shared = list(self.stack.shared.values())
+        with _generators.borrowed(self._shared):
+            alone = [x for layer in theirs for x in vars(layer).values() if id(x) in swaps]
+            with _copies.borrowed(theirs, alone):
+                trial = self._try(theirs, copies, horizon)
+            self._prepare(horizon, trial.linked, capacity, hooks is not None)
+            _proof.check_replay(self, horizon)
+            _proof.compare(self, trial.moves)
+            if trial.returns is not None:
+                ours = _carry.returns(self.stack, horizon, self._tell, lambda: self._restore(self._origin))
+                if _carry.differ(trial.returns, ours):
+                    raise ValueError(
+                        f"{name} returns other amounts than its adapter. {_carry.cause(trial.carrier)}"
+                    )
 
-        with _copies.borrowed(theirs, [theirs[-1].ale] if self._emulator else []):
-            if self._emulator:
-                theirs[-1].ale = self._emulator
-            own = Layers(theirs, actions, self._emulator)
-            own.reset(0, tell=False)  # It may only now build a generator of its own, or a view.
-            self._tell = own.seed(0)
-            places = {i: self.stack.layers.index(x) for i, x in enumerate(copies) if x in self.stack.layers}
-            views = _discovery.views(own).items()
-            linked = {(places[which], name): other for (which, name), other in views if which in places}
-            moves = _proof.record(own, horizon, self._tell)
-            self.outlasts_horizon = any(move.last and not move.seen.done for move in moves)
-            _proof.check_generators(own, name, self._tell)
+    def _try(self, theirs: list[Any], copies: list[Any], horizon: int) -> _Trial:
+        """Play on the user's own object."""
+        if self._emulator:
+            theirs[-1].ale = self._emulator  # It has been held to the user's own.
+        own, stack = Layers(theirs, self.stack.actions, self._emulator), self.stack
+        own.left = set(stack.left)
+        own.seed(0)
+        seeded = [fingerprint(x) for x in own.shared.values()]
+        own.env.reset()  # It may only now build a generator of its own, or a view.
+        draws = seeded != [fingerprint(x) for x in own.shared.values()]
+        own.find_helpers()
+        self._tell = draws or bool(own.generators())
+        if len(stack.layers) > 1 and not self._emulator:
+            _masks.locate(stack, self._tell)
+            own.places, own.flags = stack.places, stack.flags
+        places = {i: stack.layers.index(x) for i, x in enumerate(copies) if x in stack.layers}
+        views = _discovery.views(own).items()
+        linked = {(places[which], name): other for (which, name), other in views if which in places}
+        moves = _proof.record(own, horizon, self._tell)
+        self.outlasts_horizon = any(move.last and not move.seen.done for move in moves)
+        self.observations = [move.seen.observation for move in moves[:: len(moves) // 200 + 1]]
+        _proof.check_generators(own, self.name, self._tell)
+        growth = {} if self.stock else _carry.lasting(own, horizon, self._tell)
+        growth = {field: rate for field, rate in growth.items() if field[0] in places}
+        carriers = [own.describe(field) for field in _proof.helpers_of(own).values() if field in growth]
+        returns = _carry.returns(own, horizon, self._tell) if carriers else None
+        moves += _proof.record_later(own, horizon, self._tell, growth) if growth else []
+        return _Trial(moves, linked, returns, " or ".join(carriers))
 
-        self._snapshots, self._fields, room = _discovery.discover(self.stack, horizon, self._tell, linked)
+    def _prepare(self, horizon: int, linked: dict[Field, Field], capacity: int | None, hooked: bool) -> None:
+        """Find what a snapshot must hold, and the room for it."""
+        stack, tell = self.stack, self._tell
+        self._snapshots, self._fields, room = _discovery.discover(stack, horizon, tell, linked, hooked)
         room += 2 * len(self._emulator.origin) if self._emulator else 0
+        room += 2 * len(self._outside[-1].save()) + 256 if hooked else 0
+        largest, longest = (
+            (0, 0) if self.stock else _discovery.growth(stack, horizon, tell, self._bytes, MAX_SNAPSHOT_BYTES)
+        )
+        self._ample = 3 * longest // 2
+        room = room if largest <= room else max(min(3 * largest // 2, MAX_SNAPSHOT_BYTES), largest)
         self.capacity = room if capacity is None else capacity
         if self.capacity > MAX_SNAPSHOT_BYTES:
             raise ValueError(
-                f"A snapshot of {name} needs {self.capacity:,} bytes, past the limit of "
-                f"{MAX_SNAPSHOT_BYTES:,}. Keep less in the attributes that change."
+                f"A snapshot of {self.name} needs {self.capacity:,} bytes, past the limit of "
+                f"{MAX_SNAPSHOT_BYTES:,}. Keep less in the attributes that change, or shorten the horizon."
             )
-        self._constants = self.stack.fingerprints(self._fields)
-        self._origin = self._save()
+        self._constants = stack.fingerprints(self._fields)
+        self._origin = self._bytes()
         self.example = self.start(1)
         self._describer = Describer(self._values())
-        drawn = fingerprint(self.stack.generator)
-        self.stack.seed(1)
-        self._one_start = not self._tell and drawn == fingerprint(self.stack.generator)
-        _proof.check_replay(self, horizon)
-        _proof.compare(self, moves)
+        drawn = fingerprint(stack.generator)
+        stack.seed(1)
+        self._one_start = not tell and drawn == fingerprint(stack.generator)
 
-    def start(self, seed: int) -> Outcome:
+    def known_cause(self) -> str | None:
+        """Why this kind of simulator would fail its proof."""
+        if self._emulator and len(self.stack.layers) == 1:
+            return _ale.CANNOT_RESTORE
+        for field, value in self.stack.attributes():
+            if type(value).__module__.partition(".")[0] in ("jax", "jaxlib"):
+                return (
+                    f"It is written in JAX, and keeps its state or its key in {self.stack.describe(field)}. "
+                    "Give its functions to rvfs directly, as init, step and observe, which is far faster."
+                )
+        return None
+
+    def start(self, seed: int, helpers: Mapping[str, Any] | None = None) -> Outcome:
+        """`helpers` are attributes that the simulator is to have before its reset."""
         self._restore(self._origin)
+        vars(self.stack.layers[-1]).update(helpers or {})
         seen = self.stack.reset(seed, self._tell)
         return Outcome(self._save(), seen)
 
     def reset(self, seeds: Sequence[int]) -> list[Outcome]:
         if self._one_start:  # It draws nothing, and an emulator's takes milliseconds.
             return [self.example] * len(seeds)
-        with self._lock:
+        with _generators.borrowed(self._shared):
             outcomes = [self.start(seed) for seed in seeds]
             self._check_constants()
         return outcomes
 
     def step(self, seeds: Sequence[int], snapshots: Sequence[bytes], actions: Sequence[int]) -> list[Outcome]:
-        with self._lock:
+        with _generators.borrowed(self._shared):
             outcomes = []
             for seed, snapshot, action in zip(seeds, snapshots, actions, strict=True):
                 self._restore(snapshot)
@@ -116,7 +192,7 @@ class HostSimulator:
         return outcomes
 
     def describe(self, snapshots: Sequence[bytes]) -> list[tuple[np.ndarray, np.ndarray]]:
-        with self._lock:
+        with _generators.borrowed(self._shared):
             descriptions = []
             for snapshot in snapshots:
                 self._restore(snapshot)
@@ -124,25 +200,37 @@ class HostSimulator:
         return descriptions
 
     def _values(self) -> list[Any]:
-        return [*self._snapshots.values(), *([self._emulator.getRAM()] if self._emulator else [])]
+        outside = [x.get_state(x.env) if isinstance(x, Hooks) else x.getRAM() for x in self._outside]
+        return [*self._snapshots.values(), *outside]
+
+    def _bytes(self) -> bytes:
+        snapshot = self._snapshots.save()
+        for part in self._outside:
+            snapshot = len(snapshot).to_bytes(4, "little") + snapshot + part.save()
+        return snapshot
 
     def _save(self) -> bytes:
-        snapshot = self._snapshots.save()
-        if self._emulator:
-            snapshot = len(snapshot).to_bytes(4, "little") + snapshot + self._emulator.save()
-        if len(snapshot) > self.capacity:
+        if len(snapshot := self._bytes()) > self.capacity:
+            ample = min(max(2 * len(snapshot), self._ample), MAX_SNAPSHOT_BYTES)
             raise ValueError(
                 f"A snapshot of {self.name} grew to {len(snapshot)} bytes, past its room of {self.capacity}. "
-                f"Pass the argument snapshot_bytes={2 * len(snapshot)}, or more."
+                + (
+                    f"Pass the argument snapshot_bytes={ample}, or more."
+                    if ample > len(snapshot)
+                    else "That is the limit: keep less in the attributes that change."
+                )
             )
         return snapshot
 
     def _restore(self, snapshot: bytes) -> None:
-        if self._emulator:
+        parts = []
+        for part in reversed(self._outside):
             end = 4 + int.from_bytes(snapshot[:4], "little")
-            self._emulator.restore(snapshot[end:])
+            parts.append((part, snapshot[end:]))
             snapshot = snapshot[4:end]
         self._snapshots.restore(snapshot)
+        for part, data in parts:
+            part.restore(data)
 
     def _check_constants(self) -> None:
         if self.stock:

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from rvfs_envs.adapters import _generators
+from rvfs_envs.adapters import _generators, _hooks, _masks
 from rvfs_envs.adapters._snapshot import Field, fingerprint
 
-REMEDY = (
-    "Keep what changes in attributes that can be copied, set them all in reset(), and draw all randomness "
-    "from self.np_random."
-)
+REMEDY = f"Keep what changes in attributes that can be copied, and set them all in reset(). {_hooks.REMEDY}"
 _NOT_STATE = {"env", "spec", "metadata", "render_mode", "_cached_spec", "_saved_kwargs", "_np_random_seed"}
 _STOCK = ("gymnasium.envs.toy_text.", "gymnasium.envs.classic_control.")
 
@@ -32,6 +29,15 @@ def layers_of(env: Any) -> list[Any]:
     return [env, *layers_of(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
+def _checked(result: Any, call: str, *parts: str) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == len(parts)):
+        gave = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+        raise ValueError(
+            f"The simulator's {call} returned {gave}, as in the old gym. Return ({', '.join(parts)})."
+        )
+    return result
+
+
 class Layers:
     """`actions` holds what the simulator takes for each action's number."""
 
@@ -41,48 +47,87 @@ class Layers:
         self.generator = layers[-1].np_random
         if type(self.generator.bit_generator) is not np.random.PCG64:
             self.generator = np.random.default_rng(0)
-        owner = next((x for x in layers if callable(getattr(x, "action_masks", None))), None)
-        self._masks, self.has_masks = owner and owner.action_masks, owner is not None
+        owners = (i for i, layer in enumerate(layers) if callable(getattr(layer, "action_masks", None)))
+        self.mask_owner, self.flags = next(owners, None), len(actions)
+        self.places: np.ndarray | None = None  # of each action among the mask's flags; -1 if it has none
+        self.left: set[int] = set()  # the ids of values that the user's hooks look after
+        self.helpers: list[Field] = []  # attributes with a generator inside
+        self.shared = {} if self.stock else _generators.shared(layers)
+        for name in () if self.stock else ("action_space", "observation_space"):
+            if (space := getattr(layers[-1], name, None)) is not None:
+                self.shared[f"of the {name}"] = space.np_random
+        self.find_helpers()
 
-    def seed(self, seed: int) -> bool:
-        """Says whether there are generators beyond `np_random`."""
+    def find_helpers(self) -> None:
+        held = () if self.stock else self.attributes(left_too=True)
+        self.helpers = sorted({*self.helpers, *(field for field, x in held if _generators.inside(x))})
+
+    def seed(self, seed: int) -> None:
         _generators.reseed(self.generator, seed)
         self.layers[-1]._np_random = self.generator
         if self.stock:
-            return False
+            return
         if self.emulator is not None:
             self.emulator.generator = self.generator
-        others = [x for _, x in self.generators() if x is not self.generator]
-        for stream, generator in enumerate(others, 1):
+        others = {id(x): x for x in (*self.shared.values(), *self.generators().values())}
+        others.pop(id(self.generator), None)
+        for stream, generator in enumerate(others.values(), 1):
             _generators.reseed(generator, seed, stream)
-        return bool(others)
 
-    def generators(self) -> list[tuple[Field, Any]]:
-        return [(field, vars(self.layers[field[0]])[field[1]]) for field in _generators.own(self.layers)]
+    def held(self) -> dict[str, Any]:
+        """The generators that are attributes themselves, beyond `np_random`, by description."""
+        return {
+            self.describe((which, name)): value
+            for which, layer in enumerate(self.layers)
+            for name, value in vars(layer).items()
+            if isinstance(value, _generators.GENERATORS) and name != "_np_random"
+        }
+
+    def generators(self) -> dict[str, Any]:
+        """Those, and the ones inside helpers."""
+        return self.held() | {
+            f"number {number} inside {self.describe((which, name))}": generator
+            for which, name in self.helpers
+            for number, generator in enumerate(_generators.inside(vars(self.layers[which]).get(name)), 1)
+        }
 
     def reset(self, seed: int, tell: bool) -> Seen:
         """With `tell`, `reset` is given a seed, from which it may build a generator of its own."""
         self.seed(seed)
-        observation, info = self.env.reset(seed=seed >> 96) if tell else self.env.reset()
+        result = self.env.reset(seed=seed >> 96) if tell else self.env.reset()
+        observation, info = _checked(result, "reset", "observation", "info")
+        self.find_helpers()
         return self._seen(observation, 0.0, False, info)
 
     def step(self, seed: int, action: int) -> Seen:
         self.seed(seed)
         theirs = self.actions[action]
         try:
-            observation, reward, terminated, truncated, info = self.env.step(copy.copy(theirs))
+            result = self.env.step(copy.copy(theirs))
         except Exception as error:
             error.add_note(f"It was raised in the simulator's step, with action {theirs}.")
             raise
+        parts = "observation", "reward", "terminated", "truncated", "info"
+        observation, reward, terminated, truncated, info = _checked(result, "step", *parts)
         return self._seen(observation, reward, terminated or truncated, info)
 
-    def _seen(self, observation: Any, reward: Any, done: Any, info: dict[str, Any]) -> Seen:
-        mask = info.get("action_mask") if self._masks is None or done else self._masks()
-        if mask is not None and np.shape(mask) != (len(self.actions),):
+    def legal(self, mask: Any) -> Any:
+        """The simulator's mask, with a flag for each of the stack's own actions."""
+        if np.shape(mask) != (self.flags,):
             raise ValueError(
                 f"The action mask has shape {np.shape(mask)}. Give one flag for each of the "
-                f"{len(self.actions)} actions."
+                f"{self.flags} actions."
             )
+        return mask if self.places is None else np.append(mask, True)[self.places]
+
+    def _seen(self, observation: Any, reward: Any, done: Any, info: dict[str, Any]) -> Seen:
+        if self.mask_owner is None or done:
+            mask = _masks.given(observation, info, self.flags)
+        else:
+            mask = self.layers[self.mask_owner].action_masks()
+        if mask is not None:
+            mask = self.legal(mask)
+            done = done or not (self.stock or np.any(mask))
         if not self.stock:  # the simulator may write the next step into the same buffers
             observation, mask = copy.deepcopy(observation), copy.copy(mask)
         return Seen(observation, float(np.asarray(reward).item()), bool(done), mask)
@@ -92,17 +137,20 @@ class Layers:
             return int(rng.integers(len(self.actions)))
         return int(rng.choice(np.flatnonzero(mask)))
 
-    def attributes(self) -> Iterator[tuple[Field, Any]]:
+    def attributes(self, left_too: bool = False) -> Iterator[tuple[Field, Any]]:
         """Those that may hold state."""
         for which, layer in enumerate(self.layers):
             for name, value in vars(layer).items():
                 apart = isinstance(value, (gymnasium.Space, gymnasium.Env, *_generators.GENERATORS))
                 emulator = value is not None and value is self.emulator
-                if not (apart or emulator or name in _NOT_STATE or name == "_np_random"):
+                left = id(value) in self.left and not left_too
+                if not (apart or emulator or left or name in _NOT_STATE or name == "_np_random"):
                     yield (which, name), value
 
     def fingerprints(self, skip: Any = ()) -> dict[Field, Any]:
-        return {field: fingerprint(value) for field, value in self.attributes() if field not in skip}
+        return {
+            field: fingerprint(value, luck=False) for field, value in self.attributes() if field not in skip
+        }
 
     def describe(self, field: Field) -> str:
         return f"{field[1]!r} of {type(self.layers[field[0]]).__name__}"

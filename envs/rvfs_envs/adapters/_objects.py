@@ -11,10 +11,11 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rvfs_envs.adapters._generators import GENERATORS
+from rvfs_envs.adapters import _generators
 from rvfs_envs.adapters._snapshot import ABSENT, Field, Snapshots
 
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+_HELD, _STAND_IN = "the generator ", "a generator "
 
 
 def named(name: str) -> Any:
@@ -43,9 +44,14 @@ class _Reader(pickle.Unpickler):
 
 
 class Objects:
-    """Packs and unpacks. `fixed` are the live objects, by name, that a snapshot only points to."""
+    """Packs and unpacks. `fixed` are the live objects, by name, that a snapshot only points to.
 
-    def __init__(self, fixed: Mapping[str, Any]) -> None:
+    A generator is seeded before every call, so a snapshot keeps only which one it was: one of those that
+    `generators` gives by name, or a stand-in of its kind.
+    """
+
+    def __init__(self, fixed: Mapping[str, Any], generators: Callable[[], Mapping[str, Any]]) -> None:
+        self._generators, self._stand_ins, self._met = generators, dict[str, Any](), 0
         self._table = {"absent": ABSENT, **fixed}
         self._names = {id(value): name for name, value in self._table.items()}
         self._ordinary, self._fixed = set[type](), set(map(type, self._table.values()))
@@ -54,7 +60,11 @@ class Objects:
     def _name_of(self, value: Any) -> str | None:
         if (name := self._names.get(id(value))) is not None:
             return name
-        if isinstance(value, (*GENERATORS, types.MethodType, types.ModuleType)):
+        if isinstance(value, _generators.GENERATORS):
+            self._met += 1
+            known = (f"{_HELD}{name}" for name, x in self._generators().items() if x is value)
+            return next(known, f"{_STAND_IN}{self._met} {_generators.kind_of(value)}")
+        if isinstance(value, types.MethodType | types.ModuleType):
             raise TypeError(f"a {type(value).__name__} inside another value")
         if not isinstance(value, _CODE):
             self._ordinary |= {type(value)} - self._fixed
@@ -66,6 +76,12 @@ class Objects:
         return name
 
     def _find(self, name: str) -> Any:
+        if name.startswith(_HELD):
+            return self._generators()[name.removeprefix(_HELD)]
+        if name.startswith(_STAND_IN):
+            if name not in self._stand_ins:
+                self._stand_ins[name] = _generators.of_kind(name.rpartition(" ")[2])
+            return self._stand_ins[name]
         if (
             name not in self._table
         ):  # Another process met this class of the simulator's later than the trials.
@@ -81,7 +97,7 @@ class Objects:
     def pack(self, value: Any) -> bytes:
         """Raises a TypeError for what cannot be saved."""
         writer = _Writer(file := io.BytesIO(), 4)
-        writer.name_of, writer.ordinary = self._name_of, self._ordinary
+        writer.name_of, writer.ordinary, self._met = self._name_of, self._ordinary, 0
         try:
             writer.dump(value)
         except (pickle.PicklingError, RecursionError) as error:

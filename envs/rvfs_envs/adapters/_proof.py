@@ -1,11 +1,15 @@
 """Holding an adapter to the user's own Gymnasium object: the same episodes must give the same steps."""
 
+import collections
+import contextlib
+import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rvfs_envs.adapters import _carry
 from rvfs_envs.adapters._layers import REMEDY, Layers, Seen, new_seed
-from rvfs_envs.adapters._snapshot import fingerprint
+from rvfs_envs.adapters._snapshot import Field, fingerprint
 
 if TYPE_CHECKING:
     from rvfs_envs.adapters._host import HostSimulator, Outcome
@@ -22,27 +26,58 @@ class Move(NamedTuple):
     last: bool  # of the horizon, where a time limit that the adapter leaves out may end the episode
     seen: Seen
     attributes: dict[str, Any]  # fingerprints, by description
+    helpers: dict[
+        str, Any
+    ]  # for a reset, copies of the attributes with a generator inside, from just before it
 
 
 def _attributes(stack: Layers) -> dict[str, Any]:
     return {stack.describe(field): mark for field, mark in stack.fingerprints().items()}
 
 
+def helpers_of(stack: Layers) -> dict[str, Field]:
+    """Those of the innermost layer. Such a helper may carry its sampler's memory into the next episode."""
+    last = len(stack.layers) - 1
+    return {field[1]: field for field, _ in stack.attributes() if field[0] == last and field in stack.helpers}
+
+
+def _episode(
+    own: Layers, rng: np.random.Generator, horizon: int, tell: bool, steps: int, steady: bool
+) -> list[Move]:
+    held, live = (
+        vars(own.layers[-1]),
+        (*own.layers, own.generator, *own.shared.values(), *own.held().values()),
+    )
+    memo = {id(x): x for x in live}
+    helpers = {name: copy.deepcopy(held[name], memo) for name in helpers_of(own)}
+    seen = own.reset(seed := new_seed(rng), tell)
+    moves = [Move(seed, None, False, seen, _attributes(own), helpers)]
+    for layer in range(0 if seen.done else min(horizon, steps)):
+        keeps = steady and (seen.mask is None or seen.mask[-1])
+        action = len(own.actions) - 1 if keeps else own.random_action(rng, seen.mask)
+        seen = own.step(seed := new_seed(rng), action)
+        moves.append(Move(seed, action, layer + 1 == horizon, seen, _attributes(own), {}))
+        if seen.done:
+            break
+    return moves
+
+
 def record(own: Layers, horizon: int, tell: bool) -> list[Move]:
     """Whole episodes, one after another, with no copy or restore. The first keeps to one action."""
     rng, moves = np.random.default_rng(2), list[Move]()
     for episode in range(_MOST_EPISODES):
-        seen = own.reset(seed := new_seed(rng), tell)
-        moves.append(Move(seed, None, False, seen, _attributes(own)))
-        for layer in range(min(horizon, _LONGEST if episode < 2 else _STEPS // 4)):
-            steady = not episode and (seen.mask is None or seen.mask[-1])
-            action = len(own.actions) - 1 if steady else own.random_action(rng, seen.mask)
-            seen = own.step(seed := new_seed(rng), action)
-            moves.append(Move(seed, action, layer + 1 == horizon, seen, _attributes(own)))
-            if seen.done:
-                break
+        moves += _episode(own, rng, horizon, tell, _LONGEST if episode < 2 else _STEPS // 4, not episode)
         if episode + 1 >= _EPISODES and len(moves) >= _STEPS:
             break
+    return moves
+
+
+def record_later(own: Layers, horizon: int, tell: bool, growth: dict[Field, float]) -> list[Move]:
+    """Short episodes of a simulator that grows older, in case what it carries over matters only then."""
+    rng, moves = np.random.default_rng(6), list[Move]()
+    with contextlib.suppress(LookupError):  # A counter that was moved on may index a log that was not.
+        for episode, _ in enumerate(_carry.age(own, growth)):
+            moves += _episode(own, rng, horizon, tell, 2 if episode % 16 and episode < 200 else 20, False)
     return moves
 
 
@@ -61,25 +96,26 @@ def _difference(theirs: Seen, ours: Seen, last: bool) -> str | None:
 def compare(simulator: "HostSimulator", moves: list[Move]) -> None:
     """Make the same moves from snapshots. An attribute that differs is blamed only once a result does."""
     suspects: dict[str, bool] = {}  # whether it differed straight after a reset
+    counts = collections.Counter[str]()
     for move in moves:
         if move.action is None:
-            now, layer = simulator.start(move.seed), 0
+            now, layer = simulator.start(move.seed, move.helpers), 0
         else:
             now, layer = simulator.step([move.seed], [now.snapshot], [move.action])[0], layer + 1
         ours = _attributes(simulator.stack)
         differing = [name for name, mark in ours.items() if move.attributes.get(name, mark) != mark]
         suspects = {name: suspects.get(name, move.action is None) for name in differing}
+        counts.update(differing)
         if (difference := _difference(move.seen, now.seen, move.last)) is None:
             continue
         if lasting := [name for name, at_reset in suspects.items() if at_reset]:
-            cause = (
-                f"The attribute {lasting[0]} carries over from one episode to the next, as in a wrapper that "
-                "learns as it runs. Freeze it or take it out: the learner scales its inputs itself."
-            )
+            # What carries over is the first to differ, and for the longest.
+            cause = _carry.cause(max(lasting, key=counts.__getitem__))
         else:
             names = ", ".join(type(layer).__name__ for layer in simulator.stack.layers)
             where = f"the attribute {next(iter(suspects))}" if suspects else f"some state outside {names}"
             cause = f"A snapshot does not keep {where}. {REMEDY}"
+        cause = simulator.known_cause() or cause
         raise ValueError(f"After {layer} steps of an episode, {simulator.name} {difference}. {cause}")
 
 
@@ -96,17 +132,18 @@ def check_replay(simulator: "HostSimulator", horizon: int) -> None:
     pairs: list[tuple[Outcome, Outcome]] = [(simulator.step(*x)[0], first) for x, first in reversed(made)]
     pairs += [(simulator.start(1), simulator.example) for _ in range(10)]
     if any(_difference(first.seen, again.seen, False) for again, first in pairs):
-        raise ValueError(
-            f"{simulator.name} gave different results from the same snapshot and seed, so it has state or "
-            f"randomness outside its attributes (np.random or the random module, say). {REMEDY}"
+        cause = simulator.known_cause() or (
+            "It has state outside its attributes, or randomness that no seed reaches, such as the clock or a "
+            f"generator that it builds with no seed. Draw from self.np_random. {REMEDY}"
         )
+        raise ValueError(f"{simulator.name} gave different results from the same snapshot and seed. {cause}")
 
 
 def check_generators(stack: Layers, name: str, tell: bool) -> None:
     """A generator that `reset` always seeds alike is part of the state, and must not be drawn afresh."""
 
     def marks() -> dict[str, Any]:
-        found = {stack.describe(field): fingerprint(x) for field, x in stack.generators()}
+        found = {name: fingerprint(x) for name, x in (stack.shared | stack.generators()).items()}
         return found | {"'np_random'": fingerprint(stack.layers[-1].np_random)}
 
     rng, after = np.random.default_rng(3), []
@@ -117,7 +154,7 @@ def check_generators(stack: Layers, name: str, tell: bool) -> None:
     for _ in range(_REPLAYS if fixed else 0):
         stack.seed(seed := new_seed(rng))
         before, now = marks(), stack.step(seed, stack.random_action(rng, now.mask))
-        for which in (which for which in fixed if marks()[which] != before[which]):
+        for which in (which for which in fixed if marks().get(which) != before.get(which)):
             raise ValueError(
                 f"{name} seeds the generator {which} alike in every reset, so all its episodes draw the same "
                 "numbers, which its adapter would not. Seed it from reset's own seed, or only once."

@@ -10,6 +10,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from rvfs_envs.adapters._generators import GENERATORS
+
 Field = tuple[int, str]  # which object, and the attribute's name
 ABSENT = object()
 _TUPLE, _SET, _DEQUE, _ARRAY, _SCALAR, _ABSENT = range(6)
@@ -77,10 +79,17 @@ def _contents(value: Any) -> Any:
     return repr(value)
 
 
-def fingerprint(value: Any) -> bytes | int:
-    """Something that changes when the value does, even if the value cannot be packed."""
+def _but_luck(value: Any) -> Any:
+    return None if isinstance(value, GENERATORS) else _contents(value)
+
+
+def fingerprint(value: Any, luck: bool = True) -> bytes | int:
+    """Something that changes when the value does, even if the value cannot be packed.
+
+    Without `luck`, it leaves out where the value's generators stand.
+    """
     try:
-        return msgpack.packb(value, default=_contents)
+        return msgpack.packb(value, default=_contents if luck else _but_luck)
     except (ValueError, RecursionError):  # It refers to itself.
         try:
             return pickle.dumps(value)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters._common import AdapterState, JaxAdapter, choose_horizon
+from rvfs_envs.adapters._common import AdapterState, JaxAdapter, check_parameters, choose_horizon
 
 _IDS = [f"Craftax-{game}{view}-v1" for game in ("Classic-", "") for view in ("Symbolic", "Pixels")]
 
@@ -55,9 +55,5 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> CraftaxAd
     env = games.make_craftax_env_from_name(env_id, auto_reset=False)
     params = env.default_params
     check.known_arguments(f"craftax:{env_id}", args, (field.name for field in dataclasses.fields(params)))
-    for name, value in args.items():
-        if isinstance(getattr(params, name), bool):
-            check.flag(name, value)
-        elif isinstance(getattr(params, name), int | float):
-            check.number(name, value, 0)
+    check_parameters(params, args, 0)
     return CraftaxAdapter(env, params.replace(**args), horizon)

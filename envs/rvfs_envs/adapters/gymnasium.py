@@ -3,8 +3,7 @@
 import functools
 import math
 import re
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -22,8 +21,6 @@ _OWN_ARGUMENTS = {"stationary", "snapshot_bytes", "bins"}
 _SUITES = {r"(MiniGrid|BabyAI)-": ("minigrid", "minigrid"), r"ALE/|\w+NoFrameskip-": ("ale_py", "ale")}
 """Ids that another package registers, with that package and our extra for it."""
 
-_WORDS = 32
-
 
 class Snapshot(NamedTuple):
     data: Any  # [capacity] uint8: the simulator's attributes, then zeros
@@ -39,11 +36,16 @@ class GymnasiumAdapter:
 
     Args:
         env: the environment, with or without wrappers.
-        horizon: by default the limit of its `TimeLimit` wrapper, which it may not pass if that is outermost.
+        horizon: by default its time limit, which it may not pass if that is MiniGrid's or an outermost
+            `TimeLimit`.
         stationary: True promises that the simulator holds no clock. By default it is True for
             Gymnasium's own toy-text and classic-control environments only.
         snapshot_bytes: the room for a snapshot, if it can grow beyond what random play shows.
         bins: for a bounded `Box` of actions, the points in each dimension, ends included.
+        get_state, set_state: for state that cannot be copied, such as a solver's or a C library's.
+            `get_state(env)` gives it as bytes, numbers, arrays or plain containers of them, and
+            `set_state(env, state)` puts it back. `env` is a copy of the unwrapped environment, which shares
+            with yours the attributes that cannot be copied.
     """
 
     host = True
@@ -56,6 +58,8 @@ class GymnasiumAdapter:
         stationary: bool | None = None,
         snapshot_bytes: int | None = None,
         bins: int | None = None,
+        get_state: Callable[[Any], Any] | None = None,
+        set_state: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         gymnasium = check.require("gymnasium", "gymnasium")
         if "cpu" not in (platforms := jax.config.values["jax_platforms"] or "cpu").split(","):
@@ -74,6 +78,7 @@ class GymnasiumAdapter:
             _grid.refuse_bins(name, bins)
             _grid.refuse_many(name, int(space.n), "Wrap it so that it has fewer.")
             actions: Any = range(int(space.start), int(space.start + space.n))
+            self.action_points = _grid.numbers(name, actions)
         elif isinstance(space, gymnasium.spaces.Box):
             self.action_points = _grid.points(name, bins, space.low, space.high, space.shape, space.dtype)
             actions = [np.asarray(point, space.dtype) for point in self.action_points]
@@ -82,14 +87,17 @@ class GymnasiumAdapter:
                 f"{name} has neither Discrete actions nor a Box of them. Wrap it so that it does."
             )
         self.num_actions = len(actions)
-        self.horizon = choose_horizon(
-            name, horizon, host.time_limit(env, outermost=horizon is not None), "max_episode_steps"
-        )
+        self.horizon = choose_horizon(name, horizon, *host.time_limit(env, outermost=horizon is not None))
+        hooked = get_state is not None or set_state is not None
+        if hooked and not (callable(get_state) and callable(set_state)):
+            raise ValueError("Give both get_state(env) and set_state(env, state), as functions.")
         if snapshot_bytes is not None:
             check.integer("snapshot_bytes", snapshot_bytes, high=host.MAX_SNAPSHOT_BYTES)
-        self._spaces, self._space = gymnasium.spaces, env.observation_space
+        observations = check.require("rvfs_envs.adapters._observations", "gymnasium")
+        self._gather = functools.partial(observations.gather, env.observation_space)
+        hooks = host.Hooks(get_state, set_state) if hooked else None
         try:
-            self._simulator = host.HostSimulator(env, name, self.horizon, actions, snapshot_bytes)
+            self._simulator = host.HostSimulator(env, name, self.horizon, actions, snapshot_bytes, hooks)
         except ValueError:
             raise
         except Exception as error:
@@ -109,7 +117,7 @@ class GymnasiumAdapter:
         self._masked = self._simulator.example.seen.mask is not None
         if (
             self._masked
-            and not self._simulator.stack.has_masks
+            and self._simulator.stack.mask_owner is None
             and type(inner.unwrapped).__module__.startswith("gymnasium.")
         ):
             # Taxi's mask is advice and not a rule, so it may be followed only where that costs nothing.
@@ -118,6 +126,7 @@ class GymnasiumAdapter:
             )
         example = self._stack([self._simulator.example])
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
+        observations.warn_of_losses(name, env.observation_space, self._simulator.observations)
         (described,) = self._simulator.describe([self._simulator.example.snapshot])
         self._described = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in described)
 
@@ -149,7 +158,7 @@ class GymnasiumAdapter:
 
     def encode(self, observation: Any) -> Any:
         """An observation of the simulator's own, in the form that a policy takes."""
-        return jax.tree.map(lambda x: x[0], self._gather(self._space, [observation]))
+        return jax.tree.map(lambda x: x[0], self._gather([observation]))
 
     def _reset_batch(self, words: Any) -> Any:
         rows = np.arange(math.prod(words.shape[:-1]))
@@ -190,34 +199,8 @@ class GymnasiumAdapter:
             legal = np.array([anything if mask is None else mask for mask in masks], bool)
             legal |= ~legal.any(-1, keepdims=True)
         done: Any = np.array(ends)
-        state = AdapterState(snapshot, self._gather(self._space, observations), done, legal)
+        state = AdapterState(snapshot, self._gather(observations), done, legal)
         return state, np.array(rewards, np.float32)
-
-    def _gather(self, space: Any, observations: Sequence[Any]) -> Any:
-        """Observations as a pytree of arrays of at most 32 bits, with a leading batch axis."""
-        spaces = self._spaces
-        if isinstance(space, spaces.Dict):
-            return {key: self._gather(part, [o[key] for o in observations]) for key, part in space.items()}
-        if isinstance(space, spaces.Tuple):
-            return tuple(self._gather(part, [o[i] for o in observations]) for i, part in enumerate(space))
-        if isinstance(observations[0], str):
-            return np.array([_words(text) for text in observations], np.uint8)
-        if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            raise ValueError(f"A {type(space).__name__} observation has no fixed shape. Encode it as a Box.")
-        wide = np.array(observations, space.dtype).reshape(len(observations), *space.shape)
-        narrow = wide.astype(f"{wide.dtype.kind}4") if wide.itemsize > 4 else wide
-        if wide.dtype.kind in "iu" and (narrow != wide).any():
-            raise ValueError("An integer observation does not fit in 32 bits. Split it into smaller ones.")
-        return narrow
-
-
-@functools.lru_cache(4096)
-def _words(text: str) -> list[int]:
-    """A hash of each word in its place, from 1 to 255, then zeros. A longer text wraps around."""
-    codes = [0] * _WORDS
-    for place, word in enumerate(text.split()):
-        codes[place % _WORDS] = zlib.crc32(word.encode(), codes[place % _WORDS]) % 255 + 1
-    return codes
 
 
 def _seed(key: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from rvfs_envs.adapters import _grid
 from rvfs_envs.adapters._common import (
     AdapterState,
     JaxAdapter,
+    check_parameters,
     choose_horizon,
     construct,
     ignores_clock,
@@ -59,9 +61,10 @@ class GymnaxAdapter(JaxAdapter):
         stock = type(env).__module__.startswith("gymnax.environments.") and not changed
         inherited = all(inspect.getattr_static(env, member, None) is vars(base)[member] for member in public)
         self._public = not (stock or inherited)
-        self.stationary = not self._public and ignores_clock(self._step_at)
+        self.stationary, self._keys = not self._public and ignores_clock(self._step_at), list[int]()
         self._settle(name)
         if not stock:
+            self._keys = self._running_keys()
             self._prove(name)
 
     def _reset(self, key: jax.Array) -> AdapterState:
@@ -69,6 +72,7 @@ class GymnaxAdapter(JaxAdapter):
         return AdapterState(inner, observation, jnp.zeros((), bool))
 
     def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
+        state = state._replace(inner=self._rekeyed(key, state.inner))
         if self._public:
             observation, inner, reward, done = self._own_step(key, state.inner, action)
             return AdapterState(inner, observation, done), reward
@@ -76,6 +80,29 @@ class GymnaxAdapter(JaxAdapter):
         if self.stationary:
             inner = inner.replace(time=state.inner.time)
         return AdapterState(inner, observation, jnp.asarray(terminated, bool).reshape(())), reward
+
+    def _running_keys(self) -> list[int]:
+        """The leaves of the state that are random keys which a step moves on. One that stays is a seed."""
+        leaves = jax.tree.leaves_with_path(self._template.inner)
+        if not (keys := [i for i, (path, leaf) in enumerate(leaves) if _is_key(path, leaf)]):
+            return []
+
+        def moved(key: jax.Array) -> jax.Array:
+            action, before = jax.random.randint(key, (), 0, self.num_actions), self.init(key)
+            old, new = (jax.tree.leaves(x.inner) for x in (before, self.step(key, before, action)[0]))
+            return jnp.array([(old[i] != new[i]).any() for i in keys])
+
+        moves = jax.jit(jax.vmap(moved))(jax.random.split(jax.random.key(0), 64))
+        return [i for i, running in zip(keys, np.any(moves, 0), strict=True) if running]
+
+    def _rekeyed(self, key: jax.Array, inner: Any) -> Any:
+        """With fresh keys, or every reset to this state would replay one outcome."""
+        leaves, structure = jax.tree.flatten(inner)
+        for i in self._keys:
+            old = jax.random.key_data(leaves[i]) if (typed := leaves[i].dtype != np.uint32) else leaves[i]
+            new = jax.random.bits(jax.random.fold_in(key, 1000 + i), old.shape, jnp.uint32)
+            leaves[i] = jax.random.wrap_key_data(new, impl=jax.random.key_impl(leaves[i])) if typed else new
+        return jax.tree.unflatten(structure, leaves)
 
     def _own_action(self, key: jax.Array, action: jax.Array) -> jax.Array:
         if self.action_points is not None:
@@ -104,9 +131,10 @@ class GymnaxAdapter(JaxAdapter):
                     jax.random.split(jax.random.fold_in(key, layer)),
                 )
                 action = jax.random.randint(choosing, (), 0, self.num_actions, jnp.int32)
-                seen, theirs, reward, done = self._own_step(moving, theirs, action)
                 # The public step hands `step_env` the first half of its key.
-                ours, paid = self.step(moving if self._public else jax.random.split(moving)[0], ours, action)
+                half = moving if self._public else jax.random.split(moving)[0]
+                seen, theirs, reward, done = self._own_step(moving, self._rekeyed(half, theirs), action)
+                ours, paid = self.step(half, ours, action)
                 ended = done | (layer + 1 == self.horizon)
                 alike = _close(reward, paid) & (ended == (ours.done | (layer + 1 == self.horizon)))
                 alike &= ended | _close(seen, ours.observation)
@@ -130,6 +158,13 @@ class GymnaxAdapter(JaxAdapter):
         inner = inner.replace(time=clock.astype(inner.time.dtype))
         observation, after, reward, terminated, _ = self._step_env(key, inner, jnp.int32(0))
         return observation, after.replace(time=None), reward, terminated
+
+
+def _is_key(path: Any, leaf: Any) -> bool:
+    """A legacy key is a pair of words like any other, so it must be named as one."""
+    named = re.search("key|rng", jax.tree_util.keystr(path[-1:]), re.IGNORECASE)
+    legacy = bool(named) and leaf.dtype == np.uint32 and leaf.shape[-1:] in ((2,), (4,))
+    return legacy or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _like(tree: Any, template: Any) -> Any:
@@ -171,9 +206,5 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> GymnaxAda
     if own & args.keys():
         env, params = construct(name, build, {key: args[key] for key in own & args.keys()})
     changes = {key: value for key, value in args.items() if key not in own}
-    for key, value in changes.items():
-        if isinstance(getattr(params, key), bool):
-            check.flag(key, value)
-        elif isinstance(getattr(params, key), int | float):
-            check.number(key, value, -1e30)
+    check_parameters(params, changes, -1e30)
     return GymnaxAdapter(env, params.replace(**changes), horizon, bins=bins)

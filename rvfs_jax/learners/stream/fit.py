@@ -76,9 +76,10 @@ def prepare(
     sparse = 1 - 100 * ((steps.reward != usual) & ~steps.ended).mean(dtype=jnp.float32)
     traces = (_LAMBDA + jnp.maximum(effort.need, sparse) * (_SPARSE_LAMBDA - _LAMBDA)) * discounts
     surprises = steps.reward + discounts * values[1:] - values[:-1]
+    moments = moments._replace(usual=usual, least=effort.need * effort.gain / 100)
+    moments, surprises = moments.bound(surprises, jnp.exp(steps.log_chance) * steps.legal.sum(-1))
     errors = lambda_returns(surprises, jnp.zeros_like(traces), traces)
     errors, surprises, actions = map(_beside_twins, (errors, surprises, steps.action))
-    moments = moments._replace(usual=usual, least=effort.need * effort.gain / 100)
     moments = moments.measure(errors, surprises, actions[:, 0] != actions[:, 1])
     targets = values[:-1].ravel() + moments.within_reach(errors[:, 0])
     data = Examples(*rows((steps.observation, steps.layer, steps.legal, steps.action)), targets)

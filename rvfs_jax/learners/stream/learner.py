@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rvfs_jax.checks import check_key
 from rvfs_jax.kernels.search import BATCH, search
 from rvfs_jax.learners.stream import fit
 from rvfs_jax.learners.stream.config import Config
@@ -120,6 +121,7 @@ class Learner:
     @jax.jit
     def init(self, key: Array) -> State:
         """The state before the first iteration. It takes no simulator step."""
+        check_key(key)
         (starting, weighting), sim, streams = jax.random.split(key), self.sim, streams_of(self.config)
         starts = Starts.draw(starting, sim, self.config.walkers, jnp.array(False))
         one, discount = take(starts.state, 0), jnp.where(sim.horizon * (1 - _DISCOUNT) < 1.001, 1, _DISCOUNT)
@@ -141,6 +143,7 @@ class Learner:
         Each is worth one batch of steps. Those after a search do nothing until it is paid for.
         """
         _check(state)
+        check_key(key)
         (searching, learning), effort, batch = jax.random.split(key), state.effort, self.config.batch
         effort = effort._replace(credit=effort.credit + effort.share * (1 - state.progress) * batch)
         both = state._replace(effort=effort), Info.zeros()

@@ -21,6 +21,10 @@ _FORGETTING = 0.05
 _FARTHEST = 30
 """A value moves toward a target at most this many errors away. The actor feels the whole of a reward."""
 
+_DEEPEST, _FAVOURED, _DEEPER = 30, 1.5, 100
+"""A loss is first cut to this many sizes of a gain. An action is favoured at this many times its chance in
+uniform play. A lone loss that strikes one deepens the cut by the last."""
+
 
 class Moments(NamedTuple):
     """Running measures, each `[]`."""
@@ -37,6 +41,8 @@ class Moments(NamedTuple):
     losses: Array  # the root mean square of those below 0, in which vast ones count in full
     alone: Array  # the root mean square of one step's surprises, the vast ones too
     apart: Array  # the same, of the difference between twins
+    gains: Array  # the size of the surprises above 0
+    doubt: Array  # how often the bound on losses has proved too shallow
 
     @staticmethod
     def zeros() -> Moments:
@@ -55,6 +61,24 @@ class Moments(NamedTuple):
 
     def _rms(self, old: Array, new: Array) -> Array:
         return jnp.hypot(jnp.sqrt(1 - self.rate) * old, jnp.sqrt(self.rate) * new)
+
+    def bound(self, surprises: Array, favour: Array) -> tuple[Moments, Array]:
+        """Cut a vast loss down to what will do to turn the actor away, so that it drowns nothing else.
+
+        A sure fine needs no more than that. A rare one may: the actor then comes to favour the action, and
+        each loss that strikes a favoured action deepens the bound, until losses count in full.
+        `favour` is each action's chance as a multiple of its chance in uniform play.
+        """
+        gains = self._replace(batches=self.batches + 1)._size(self.gains, jnp.maximum(surprises, 0))
+
+        def depth(doubt: Array) -> Array:
+            return jnp.where(gains > 0, _DEEPEST * gains * _DEEPER**doubt, jnp.inf)
+
+        vast = surprises < -depth(self.doubt)
+        # Frequent losses weigh heavily even when cut, so each says less.
+        count, struck = (x.sum(dtype=jnp.float32) for x in (vast, vast & (favour > _FAVOURED)))
+        doubt = self.doubt + ratio(struck, count**2)
+        return self._replace(gains=gains, doubt=doubt), jnp.maximum(surprises, -depth(doubt))
 
     @property
     def correlation(self) -> Array:

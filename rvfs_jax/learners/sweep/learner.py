@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvfs_jax.checks import check_key
 from rvfs_jax.kernels.core_set import CoreSet
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.pairs import StepCount
@@ -78,6 +79,7 @@ class Learner(Sweep):
     @jax.jit
     def step(self, key: Array, state: State) -> tuple[State, Info]:
         """Test, add the pairs that fail, fit, clone; then test along the new policy's episodes."""
+        check_key(key)
         keys, layers = forks(key, 5), Stretch(0, self.sim.horizon)
         state = state._replace(
             spent=StepCount.up_to(self.allowance - self.shapes.episodes * self.sim.horizon)
@@ -124,6 +126,7 @@ class Learner(Sweep):
     @jax.jit
     def init(self, key: Array) -> State:
         """Empty core sets, and zeros of the shapes that a round fills in. It makes no simulator step."""
+        check_key(key)
         shapes, horizon, actions = self.shapes, self.sim.horizon, self.sim.num_actions
         layers, rows = 1 if shapes.shared else horizon, shapes.rows
         start = jax.eval_shape(self.sim.init, key)

@@ -1,0 +1,80 @@
+"""How random play does, which every run is held against."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvfs_jax.adaptation.base import Ledger
+from rvfs_jax.adaptation.scoring import Score, better, close, pooled, run_episodes
+from rvfs_jax.protocol import Simulator, State
+
+_OPENINGS = "The policy is worse than random play", "The policy is no better than random play"
+REMEDY = (
+    "More steps may not mend that. Check that the observation shows what decides the reward, that step reads "
+    "the actions as you mean them, and that some reward can be reached within the horizon."
+)
+
+_BATCH, _MOST_EPISODES = 8, 512
+
+_SHARE, _SHARE_IN_DOUBT, _EPISODES_IN_DOUBT = 0.002, 0.02, 128
+"""Of the steps so far. A run that ends in doubt with steps to spare also gets this many episodes."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RandomPlay:
+    """Each legal action with equal chance."""
+
+    sim: Simulator
+
+    uses_simulator: ClassVar[bool] = True  # so that it is given a key
+
+    def __call__(self, key: Array, state: State, layer: Array) -> Array:
+        return jax.random.categorical(key, jnp.where(self.sim.legal(state), 0, -jnp.inf))
+
+
+def measure(
+    known: Score | None, own: Score | None, ended: bool, ledger: Ledger, sim: Simulator
+) -> Score | None:
+    """Add episodes of random play to those `known`, the more while the policy's `own` score is close.
+
+    None if the budget is too small for two episodes. It draws on keys that the algorithm never gets.
+    """
+    batch = sim.round_up(_BATCH if ledger.max_steps >= 16 * _BATCH * sim.horizon else 2)
+
+    def wanted() -> bool:
+        if known is None:
+            return 4 * batch * sim.horizon <= ledger.max_steps
+        doubt = own is not None and close(own, known, 3)
+        spent = ledger.by_phase["random"] * (1 + batch / known.episodes)
+        return known.episodes < _MOST_EPISODES and (
+            spent <= (_SHARE_IN_DOUBT if doubt else _SHARE) * ledger.steps
+            or (doubt and ended and known.episodes < _EPISODES_IN_DOUBT)
+        )
+
+    while batch * sim.horizon <= ledger.remaining and wanted():
+        key = jax.random.fold_in(ledger.key, np.uint32(2**32 - 2 - (known.episodes if known else 0)))
+        played = run_episodes(ledger, sim, RandomPlay(sim.for_users()), batch, phase="random", key=key)
+        known = Score.of(played.returns) if known is None else pooled(known, Score.of(played.returns))
+    return known
+
+
+def verdict(own: Score | None, random: Score | None) -> str | None:
+    """What to say first, unless the policy leads random play by two standard errors."""
+    if own is None or random is None or not own.episodes > 1 or better(own, random, 2):
+        return None
+    how = _OPENINGS[not better(random, own, 2)]
+    how += ", as far as their episodes can tell" * (own.mean > random.mean)
+    figures = " against ".join(f"{x.mean:.6g} +/- {x.stderr:.2g}" for x in (own, random))
+    return f"{how}: it returns {figures}. {REMEDY}"
+
+
+def verdict_among(warnings: Sequence[str]) -> str | None:
+    return next((text for text in warnings if text.startswith(_OPENINGS)), None)

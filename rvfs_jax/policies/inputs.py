@@ -1,0 +1,75 @@
+"""What a policy is called with: leaves go by name, and what makes no sense is refused."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey
+
+from rvfs_jax.protocol import Observation
+
+Names = tuple[tuple[str, ...], ...]
+"""The path to each leaf of an observation."""
+
+
+def _step(entry: Any) -> Any:
+    return next(getattr(entry, x) for x in ("key", "name", "idx") if hasattr(entry, x))
+
+
+def names_of(observation: Observation) -> Names | None:
+    """None if its leaves go by position alone."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(observation)]
+    named = any(isinstance(entry, DictKey | GetAttrKey) for path in paths for entry in path)
+    return tuple(tuple(str(_step(entry)) for entry in path) for path in paths) if named else None
+
+
+def arranged(observation: Observation, names: Names | None) -> Observation:
+    """The observation with its leaves in the order of `names`."""
+    if names is None or (given := names_of(observation)) in (None, names):
+        return observation
+    assert given is not None
+    if set(given) != set(names):
+        sides = ("lacks", set(names) - set(given)), ("has the unknown", set(given) - set(names))
+        faults = [
+            f"{verb} {', '.join(sorted(repr('/'.join(x)) for x in paths))}" for verb, paths in sides if paths
+        ]
+        raise ValueError(f"The observation {' and '.join(faults)}. Give it the keys that it had in training.")
+    found, root = (
+        dict(zip(given, jax.tree.leaves_with_path(observation), strict=True)),
+        collections.OrderedDict[Any, Any](),
+    )
+    for path, leaf in (found[name] for name in names):
+        node = root
+        for entry in path[:-1]:
+            node = node.setdefault(_step(entry), collections.OrderedDict())
+        node[_step(path[-1])] = leaf
+    return root
+
+
+def _known(x: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+
+
+def check_values(observation: Observation, layer: Any, legal: Any, horizon: int) -> None:
+    """Raise for a bad value, among those that are not traced."""
+    if np.shape(layer):
+        raise ValueError(
+            f"layer must be one number, not of shape {np.shape(layer)}. Use jax.vmap for a batch."
+        )
+    if _known(layer) and not (
+        isinstance(x := np.asarray(layer).item(), int | float) and 0 <= x < horizon and x % 1 == 0
+    ):
+        raise ValueError(f"layer must be from 0 to {horizon - 1}, not {x!r}.")
+    if legal is not None and _known(legal) and np.size(legal) and not np.any(np.asarray(legal)):
+        raise ValueError(
+            "legal allows no action. Such a state ends the episode, so do not ask the policy there."
+        )
+    for path, leaf in jax.tree.leaves_with_path(observation):
+        if _known(leaf) and jnp.issubdtype((x := np.asarray(leaf)).dtype, jnp.floating) and np.isnan(x).any():
+            raise ValueError(
+                f"observation{jax.tree_util.keystr(path)} holds a NaN. Give a number for every reading."
+            )

@@ -1,0 +1,151 @@
+"""Every run knows how random play does, has a curve to show, and learns at any scale."""
+
+import dataclasses
+import json
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rvfs_envs
+import rvfs_jax as rvfs
+import scales
+from rvfs_jax.adaptation import chance
+from rvfs_jax.adaptation.base import Info, Ledger, Status
+from rvfs_jax.adaptation.schedule import Chooser
+from rvfs_jax.cli import main
+from rvfs_jax.learners.stream.units import Moments
+
+KEY = jax.random.key(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blind:
+    """The action that names a hidden coin pays 1, so every policy gets half."""
+
+    horizon: int = 4
+    num_actions = 2
+
+    def init(self, key):
+        return jax.random.bernoulli(key)
+
+    def step(self, key, state, action):
+        return self.init(key), action == state
+
+    def observe(self, state):
+        return jnp.zeros(1)
+
+
+def test_a_run_level_with_random_play_says_so_first(tmp_path, capsys):
+    out = str(tmp_path / "run")
+    with warnings.catch_warnings(action="ignore"):
+        flags = ["--schedule", "stream", "--max-steps", "2e4", "--out", out, "--quiet"]
+        assert main(["train", f"{__file__}:Blind", *flags]) == 0
+    assert capsys.readouterr().out.split(None, 1)[1].startswith("The policy is no better than random play")
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert result["message"].startswith(result["warnings"][0]) and chance.REMEDY in result["warnings"][0]
+    assert abs(result["random_return_mean"] - 2) < 4 * result["random_return_stderr"]
+    assert result["steps_by_phase"]["random"] == 4 * result["random_episodes"] <= 0.03 * 2e4
+    assert main(["report", out]) == 0
+    assert "run: The policy is no better than random play" in capsys.readouterr().err
+    page = (tmp_path / "run/report/report.html").read_text()
+    assert 0 < page.index("no better than random play") < page.index("<table>")
+
+
+def test_the_verdict():
+    random = rvfs.Score(-10.0, 1.0, 64)
+    said = [chance.verdict(rvfs.Score(mean, 0.0, 64), random) for mean in (-170, -10, -9, -7)]
+    assert "is worse than random play: it returns -170 +/- 0 against -10 +/- 1" in said[0]
+    assert "is no better than random play:" in said[1] and "as far as" in said[2] and said[3] is None
+
+
+def test_a_run_that_learns_is_not_warned():
+    result = rvfs.train(KEY, rvfs_envs.make("deep-sea", 8))
+    assert not result.warnings and result.random_score.mean < 0.5 and result.steps_by_phase["random"] == 64
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("setting", "points"), [(None, 10), (12, 12)])
+def test_a_long_horizon_still_has_its_curve(setting, points):
+    result = rvfs.train(KEY, Blind(1000), rvfs.Stream(search=False, curve_points=setting), max_steps=120_000)
+    assert len({row["simulator_steps"] for row in result.rounds}) == points
+    assert result.rounds[-1]["episodes"] >= 8 and result.simulator_steps <= 120_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Noisy(Blind):
+    """Action 1 is better by 0.1 a step, under luck a hundred times as large."""
+
+    def step(self, key, state, action):
+        return state, 0.1 * action + 10 * jax.random.normal(key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ended:
+    """A schedule that has finished with the policy of one action."""
+
+    action: int
+
+    def step(self, state, ledger, sim):
+        return state, Info("stream", status=Status.STEP_BUDGET, message="The stream trained to the end.")
+
+    def outcome(self, state, ledger, sim):
+        policy = rvfs.clone(KEY, sim, lambda obs, layer, legal=None: self.action, episodes=2)
+        return rvfs.adaptation.base.Outcome(policy, None, "", schedule=state["name"])
+
+
+@pytest.mark.parametrize("winner", ["sweep", "stream"])
+def test_the_same_episodes_decide_between_the_schedules(winner):
+    """The loser was lucky in its own score."""
+    names = "sweep", "stream"
+    state = {
+        name: {"name": name, "pilot": None, "best": {"score": [5.0 * (name != winner), 3, 16]}}
+        for name in names
+    }
+    state |= {"turn": "stream", "ended": None, "second_chance": False, "deadline": None, "notes": []}
+    chooser, sim, ledger = (
+        Chooser(*(Ended(int(x == winner)) for x in names)),
+        rvfs.Simulator.of(Noisy()),
+        Ledger(KEY, 10_000, 1 << 30, True),
+    )
+    info = chooser.step(state, ledger, sim)[1]
+    assert chooser.outcome(state, ledger, sim).schedule == info.round["schedule"] == winner
+    assert info.message.startswith(
+        {"sweep": "The sweep's policy is returned", "stream": "The stream trained"}[winner]
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name in (*scales.CASES, "ids") if "rare" not in name])
+def test_the_stream_learns_at_any_scale(name):
+    """At a third of the benchmark's steps. Chance gets 2.5, and with one action given up the most is 7.5."""
+    env, judge = scales.case(name)
+    result = rvfs.train(KEY, env, rvfs.Stream(search=False), max_steps=100_000)
+    assert rvfs.evaluate(KEY, judge, result.policy).mean > 8.8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_rare_large_loss_is_still_avoided():
+    """The risky action pays 2 more, and costs 10 on average. Taken where it is right, it leaves -10."""
+    env, judge = scales.case("rare-loss")
+    result = rvfs.train(KEY, env, rvfs.Stream(search=False), max_steps=100_000)
+    assert rvfs.evaluate(KEY, judge, result.policy).mean > 2
+
+
+def test_a_loss_is_cut_until_it_strikes_a_favoured_action():
+    surprises = jnp.array([1.0] * 99 + [-1e4])
+    moments, cut = Moments.zeros().bound(surprises, jnp.ones(100))
+    assert cut[-1] == pytest.approx(-30, rel=0.01)
+    for expected in (-3000, -1e4):
+        moments, cut = moments.bound(surprises, jnp.full(100, 2.0))
+        assert cut[-1] == pytest.approx(expected, rel=0.01)
+
+
+def test_weights_that_stop_being_finite_are_undone_and_reported():
+    with pytest.warns(UserWarning) as caught:
+        env = scales.wheel(scale=3e38)
+        result = rvfs.train(KEY, env, rvfs.Stream(search=False), max_steps=100_000)
+    assert any("stopped being finite" in str(x.message) for x in caught)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(result.policy.params["weights"]))
