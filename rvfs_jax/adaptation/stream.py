@@ -40,9 +40,6 @@ _WORSE = 2.5
 _OTHER_DITHERS, _DITHER_SHARE, _DITHER_SCORES = (0.0, 1.0), 0.03, 8
 """A period's last policy also plays at these temperatures, for up to this share of its steps."""
 
-_LEAST_CALM = 0.05
-"""Under this `Moments.calm`, rare losses are what matters most, and the latest policy is kept."""
-
 _HIDDEN_SHARE = 16
 """The check for hidden state is made only if this many times its cost is left."""
 
@@ -155,7 +152,7 @@ class Stream:
             "searches": [0, 0, 0],
             "diverged": 0,
             "spent_budget": None,  # the one that a period was planned to use up
-            "rare_losses": False,  # they have outweighed all else at some score
+            "rare_losses": False,  # at some score, they outweighed a whole episode's gains
             "kept_back": 0,  # steps of the budget that it leaves to its caller
         }
 
@@ -275,7 +272,9 @@ class Stream:
 
     def _score(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, last: bool) -> Info:
         now, period = self._arrays(state, ledger, learner), state["period"]
-        state["rare_losses"] |= bool(now.model.moments.calm < _LEAST_CALM)
+        state["rare_losses"] |= bool(
+            0 < now.model.moments.gains * learner.sim.horizon < now.model.moments.losses
+        )
         # A few episodes would likely miss such losses, and so prefer a policy that risks them.
         trusted, policy = not state["rare_losses"], learner.policy(now)
         if not trusted:

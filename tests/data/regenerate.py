@@ -5,6 +5,7 @@ Run it when a version number goes up. Those that are there stay, since they stan
 
 import dataclasses
 import json
+import runpy
 import shutil
 import signal
 import tempfile
@@ -23,7 +24,6 @@ from rvfs_jax.policies.base import Examples
 from rvfs_jax.pytrees import Bundle, stack, take
 from rvfs_jax.run import folder, storage
 from rvfs_jax.studies import folder as studies
-from test_policy_calls import Shelf, by_stock
 
 HERE = Path(__file__).parent
 OBSERVATIONS = np.array([[x, y] for x in (-2, -1, 1, 2) for y in (-1, 1)], np.float32)
@@ -120,7 +120,10 @@ def write_run(path, train=train_sample, stop=lambda progress: progress.phase == 
 
 
 def write_names(path):
-    rvfs.save(path / "names.safetensors", rvfs.clone(jax.random.key(0), Shelf(), by_stock, episodes=64))
+    test = runpy.run_path(str(HERE.parent / "test_policy_calls.py"))
+    rvfs.save(
+        path / "names.safetensors", rvfs.clone(test["KEY"], test["Shelf"](), test["by_stock"], episodes=64)
+    )
 
 
 def write_stream_run(path):

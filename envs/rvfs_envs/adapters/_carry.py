@@ -1,6 +1,7 @@
 """What a simulator carries from one episode to the next. An adapter starts every episode alike."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
