@@ -79,18 +79,26 @@ def _contents(value: Any) -> Any:
     return repr(value)
 
 
-def _but_luck(value: Any) -> Any:
-    return None if isinstance(value, GENERATORS) else _contents(value)
-
-
 def fingerprint(value: Any, luck: bool = True) -> bytes | int:
     """Something that changes when the value does, even if the value cannot be packed.
 
     Without `luck`, it leaves out where the value's generators stand.
     """
+    met: dict[int, tuple[int, Any]] = {}
+
+    def once(item: Any) -> Any:
+        """An object that comes again is given by its number, since objects may refer to each other."""
+        if isinstance(item, GENERATORS) and not luck:
+            return None
+        if id(item) in met:
+            return met[id(item)][0]
+        if hasattr(item, "__dict__"):
+            met[id(item)] = len(met), item
+        return _contents(item)
+
     try:
-        return msgpack.packb(value, default=_contents if luck else _but_luck)
-    except (ValueError, RecursionError):  # It refers to itself.
+        return msgpack.packb(value, default=once)
+    except (ValueError, RecursionError):  # A list or a dict holds itself.
         try:
             return pickle.dumps(value)
         except Exception:
