@@ -1,7 +1,6 @@
 """The Gymnasium adapter, against the real package and against environments as users write them."""
 
 import threading
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -152,15 +151,6 @@ def test_wrappers_apply_and_the_users_object_is_untouched():
     assert lake._elapsed_steps is None
 
 
-class OwnGenerator(Vault):
-    def __init__(self):
-        super().__init__()
-        self.engine = types.SimpleNamespace(rng=np.random.default_rng(0))
-
-    def bonus(self):
-        return self.engine.rng.random()
-
-
 class HiddenObject(Vault):
     def __init__(self):
         super().__init__()
@@ -175,7 +165,6 @@ class GlobalState(Vault):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (OwnGenerator, "'engine'.*self.np_random"),
         (HiddenObject, "'engine'"),
         (GlobalState, "different results"),
     ],

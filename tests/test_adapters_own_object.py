@@ -90,6 +90,7 @@ DRAWS = {
     "np.random": lambda env: np.random.rand(),
     "module": lambda env: MODULE_RNG.random(),
     "space": lambda env: float(env.action_space.sample() or env.action_space.sample()) * 2 / 3,
+    "bound": lambda env: env.draw(0, 1),
     "helper": lambda env: env.weather.dice[0].random(),
 }
 
@@ -97,6 +98,7 @@ DRAWS = {
 class Weather:
     def __init__(self):
         self.dice, self.days = [np.random.RandomState()], 0
+        self.library = np.random
 
 
 @pytest.mark.parametrize("source", DRAWS)
@@ -112,7 +114,7 @@ def test_every_generator_follows_the_key(source):
             return DRAWS[source](self) - 10 * self.storm
 
     own = Storms()
-    own.weather = Weather()
+    own.weather, own.draw = Weather(), random.uniform
     before = random.getstate(), str(np.random.get_state()), MODULE_RNG.bit_generator.state
     env = GymnasiumAdapter(own, 2)
     found = returns(env)
@@ -148,6 +150,18 @@ def test_a_helper_may_carry_over_what_changes_no_return():
         GymnasiumAdapter(Dealt(raises=True), 1)
 
 
+def test_a_half_used_bag_gives_every_opening():
+    class Pieces(Flat):
+        def __init__(self):
+            self.bag = Bag()
+
+        def pay(self, action):
+            self.bag.deals = (self.bag.deals + 1) % 7
+            return self.bag.deals
+
+    assert set(returns(GymnasiumAdapter(Pieces(), 1), episodes=200)) == set(range(7))
+
+
 class Levels(Flat):
     def __init__(self, every):
         self.every, self.episodes = every, 0
@@ -169,6 +183,31 @@ class Diary(Flat):
 
     def pay(self, action):
         return float(len(self.days) > 150)
+
+
+class Staged(Flat):
+    """The count is inside another value, and tells only at the end of an episode."""
+
+    def __init__(self):
+        self.stats = {"episodes": 0}
+
+    def begin(self):
+        self.stats["episodes"] += 1
+        self.steps = 0
+
+    def pay(self, action):
+        self.steps += 1
+        return float(self.steps == 30 and self.stats["episodes"] > 1000)
+
+
+class Counting(Flat):
+    episodes = 0
+
+    def begin(self):
+        Counting.episodes += 1
+
+    def pay(self, action):
+        return float(self.episodes > 10_000)
 
 
 class Fixed(Flat):
@@ -200,6 +239,8 @@ class OldReset(Flat):
         (lambda: Levels(50), "'episodes' of Levels carries over"),
         (lambda: Levels(100_000), "'episodes' of Levels carries over"),
         (Diary, "'days' of Diary carries over"),
+        (Staged, "'stats' of Staged carries over"),
+        (Counting, "'episodes' of Counting carries over"),
         (Fixed, "generator of np.random alike in every reset"),
         (Unseeded, "builds with no seed"),
         (OldStep, r"step returned 4 values.*terminated, truncated"),
@@ -209,7 +250,7 @@ class OldReset(Flat):
 )
 def test_the_true_cause(build, cause):
     with pytest.raises(ValueError, match=cause):
-        GymnasiumAdapter(build(), 10)
+        GymnasiumAdapter(build(), 30)
 
 
 def test_a_count_of_episodes_that_decides_nothing_is_accepted():
@@ -252,6 +293,7 @@ class InMethod(InInfo):
 
 class Turned(gym.Wrapper):
     def step(self, action):
+        assert isinstance(self.env, gym.Env)
         return self.env.step((action + 1) % 4)
 
 
@@ -285,6 +327,11 @@ def test_each_crate_is_taken_once_and_then_the_episode_ends(build):
     env = GymnasiumAdapter(build(), 6)
     for choose in (lambda legal: legal.argmax(), lambda legal: 3 - legal[::-1].argmax()):
         assert rvfs.evaluate(KEY, env, lambda obs, layer, legal=None, f=choose: f(legal), 2).mean == 10
+
+
+def test_a_mask_that_a_wrapper_hides_brings_a_warning():
+    with pytest.warns(UserWarning, match="FlattenObservation hides the action mask of Crates"):
+        GymnasiumAdapter(gym.wrappers.FlattenObservation(Crates()), 6)
 
 
 def test_a_mask_under_a_map_that_changes_is_refused():
@@ -367,7 +414,7 @@ def test_hooks_keep_a_state_that_cannot_be_copied():
 
     env = GymnasiumAdapter(Driven(), 3, get_state=lambda env: env.engine.speed, set_state=put)
     assert returns(env, episodes=4).tolist() == [1 + 3 + 6] * 4
-    with pytest.raises(ValueError, match="different results"):
+    with pytest.raises(ValueError, match="get_state and set_state may leave"):
         GymnasiumAdapter(Driven(), 3, get_state=lambda env: 0, set_state=lambda env, state: None)
     with pytest.raises(ValueError, match="get_state gave a value of type Engine"):
         GymnasiumAdapter(Driven(), 3, get_state=lambda env: env.engine, set_state=put)

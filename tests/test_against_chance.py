@@ -47,7 +47,7 @@ def test_a_run_level_with_random_play_says_so_first(tmp_path, capsys):
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["message"].startswith(result["warnings"][0]) and chance.REMEDY in result["warnings"][0]
     assert abs(result["random_return_mean"] - 2) < 4 * result["random_return_stderr"]
-    assert result["steps_by_phase"]["random"] == 4 * result["random_episodes"] <= 0.03 * 2e4
+    assert result["steps_by_phase"]["random"] == 4 * result["random_episodes"] <= 0.1 * 2e4
     assert main(["report", out]) == 0
     assert "run: The policy is no better than random play" in capsys.readouterr().err
     page = (tmp_path / "run/report/report.html").read_text()

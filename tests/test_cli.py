@@ -60,7 +60,7 @@ def test_a_spent_budget_names_its_flag_and_still_scores(toy, capsys):
     assert main([*toy, "--max-steps", "50", "--quiet"]) == 0
     out, err = capsys.readouterr()
     assert "step_budget" in out and "--max-steps" in out and "fresh episodes" in out
-    assert not err
+    assert len(err.splitlines()) == 1 and "worse than random play" in err
 
 
 def test_seeds_report_their_spread(toy, env_file, tmp_path, capsys, monkeypatch):
@@ -72,7 +72,7 @@ def test_seeds_report_their_spread(toy, env_file, tmp_path, capsys, monkeypatch)
     assert first != second == alone["return_mean"]
     assert together["return_mean"] == pytest.approx((first + second) / 2)
     assert together["return_stderr"] == pytest.approx(abs(first - second) / 2)
-    assert together["simulator_steps"] == 2 * alone["simulator_steps"]
+    assert together["simulator_steps"] == together["runs"][0]["simulator_steps"] + alone["simulator_steps"]
     assert main([*relative, "--seed", "7", "--out", str(tmp_path / "seed-6"), "--resume"]) == 2
     assert "seed was 6 and is now 7" in capsys.readouterr().err
     assert main([*toy, "--seed", "6", "--out", str(tmp_path / "seed-6"), "--resume"]) == 2

@@ -11,7 +11,6 @@ import signal
 import socket
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import jax
@@ -81,24 +80,27 @@ def on_four_devices(folder):
         return fetch(tree)
 
     jax.device_get = fetch_whole
-    result = rvfs.train(key, env, algorithm, max_steps=20_000)
+    result = rvfs.train(key, env, algorithm, max_steps=20_000, devices=4)
     jax.effects_barrier()
     draws = dict(DRAWS)
     DRAWS.clear()
-    stream = rvfs.train(key, env, rvfs.RVFS(schedule="stream"), max_steps=2000)
+    stream = rvfs.train(key, env, rvfs.RVFS(schedule="stream"), max_steps=2000, devices=4)
     jax.effects_barrier()
     assert dict.fromkeys(range(4), stream.simulator_steps / 4) == DRAWS
     elsewhere = jax.device_put(np.float32(1.05), jax.devices()[2])
     score = rvfs.evaluate(key, env, result.policy, episodes=100)
-    climbs = [rvfs.train(key, Bandits(), HillClimb(), devices=devices) for devices in (1, None)]
+    climbs = [rvfs.train(key, Bandits(), HillClimb(), devices=devices) for devices in (None, 4)]
     np.testing.assert_array_equal(*(run.policy.params for run in climbs))
-    rvfs.train(key, Bandits(), HillClimb(), run_dir=folder)
+    rvfs.train(key, Bandits(), HillClimb(), run_dir=folder, devices=4)
     with pytest.raises(ValueError, match="devices was 4 and is now 2"):
         rvfs.train(key, Bandits(), HillClimb(), run_dir=folder, resume=True, devices=2)
     assert_same_run(rvfs.train(key, Bandits(), HillClimb(), run_dir=folder, resume=True), climbs[1])
-    with warnings.catch_warnings(record=True) as said:
-        philox = rvfs.train(jax.random.key(0, impl="philox4x32"), Bandits(), HillClimb())
-    assert philox.devices == (1 if any("philox" in str(warning.message) for warning in said) else 4)
+    try:
+        assert (
+            rvfs.train(jax.random.key(0, impl="philox4x32"), Bandits(), HillClimb(), devices=4).devices == 4
+        )
+    except ValueError as error:
+        assert "cannot spread draws from philox4x32" in str(error)
     return {
         "draws": draws,
         "steps": result.simulator_steps,

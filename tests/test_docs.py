@@ -67,3 +67,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(
+    "name", ["rvfs_jax", *(f"rvfs_jax.{x}" for x in ("kernels", "values", "policies", "theory")), "rvfs_envs"]
+)
+def test_every_public_name_is_in_the_reference(name):
+    module, text = importlib.import_module(name), (ROOT / "docs/reference.md").read_text("utf-8")
+    members = [
+        x for x in (getattr(module, member) for member in module.__all__) if hasattr(x, "__qualname__")
+    ]
+    assert [x for x in members if f"::: {x.__module__}.{x.__name__}\n" not in text] == []

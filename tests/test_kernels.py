@@ -110,18 +110,23 @@ def _kernels(env):
 
 
 @pytest.mark.parametrize("name", ["draw", "backup", "rollout", "confidence_width", "core_set", "clone"])
-def test_a_kernel_under_jit_and_vmap_equals_a_loop_and_traces_once(name):
+def test_a_kernel_under_jit_and_vmap_equals_a_loop(name):
     env = rvfs_envs.make("lock", horizon=3)
     kernel, keys = _kernels(env)[name], jax.random.split(KEY, 3)
     states = jax.vmap(env.init)(keys)
-    chex.clear_trace_counter()
-    batched = jax.jit(jax.vmap(chex.assert_max_traces(kernel, n=1)))
-    batched(keys[::-1], states)
+    batched = jax.jit(jax.vmap(kernel))
     single = jax.jit(kernel)
     loop = [single(keys[i], jax.tree.map(lambda x, i=i: x[i], states)) for i in range(3)]
     chex.assert_trees_all_close(
         batched(keys, states), jax.tree.map(lambda *x: jnp.stack(x), *loop), rtol=1e-3, atol=1e-4
     )
+
+
+def test_all_kernels_together_trace_the_users_step_once():
+    env = Counted(rvfs_envs.make("lock", horizon=3))
+    for kernel in _kernels(env).values():
+        jax.make_jaxpr(kernel)(KEY, env.init(KEY))
+    assert env.traces == 1
 
 
 @pytest.mark.parametrize("offers", [[4, 4, 4], [12]])

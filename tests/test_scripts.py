@@ -3,7 +3,11 @@
 import csv
 import importlib
 
+import jax
+import jax.numpy as jnp
 import pytest
+
+import rvfs_jax as rvfs
 
 
 def run(name, folder, *flags):
@@ -75,3 +79,31 @@ def test_peers(tmp_path):
     # Two layers of two actions: with the state or a tree the lock opens, and a table of noise only guesses.
     assert rows["search-told"]["return"] == rows["MuZero"]["return"] == 1
     assert rows["search"]["return"] < 0.9
+
+
+def test_scales(capsys):
+    importlib.import_module("scales").main(["--quick"])
+    assert float(capsys.readouterr().out.splitlines()[-1].split(" | ")[2].strip(" |")) > 5
+
+
+def test_a_peer_with_memory_recalls_what_it_no_longer_sees():
+    peers = importlib.import_module("no_resets")
+
+    class Cue:
+        """A coin shows at the first step, and naming it at the second pays 1."""
+
+        horizon = num_actions = 2
+
+        def init(self, key):
+            return 1.0 * jax.random.bernoulli(key), jnp.array(True)
+
+        def step(self, key, state, action):
+            return (state[0], jnp.array(False)), ~state[1] & (action == state[0])
+
+        def observe(self, state):
+            return (2 * state[0][None] - 1) * state[1]
+
+    env, key = Cue(), jax.random.key(0)
+    settings = peers.Settings(32, 8, 2, 2, 1e-2, 0.95, (16,), standardise=True, memory=8)
+    greedy = peers.ppo(env, 10_000, settings)(key)[0][0]
+    assert rvfs.evaluate(key, greedy.remembering(env), greedy).mean == 1

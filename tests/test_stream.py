@@ -255,3 +255,44 @@ def test_draws_on_one_stream_share_their_luck_and_are_fair():
     demands = 30 - np.asarray(moved.state[:, 0]).reshape(-1, 2)
     assert (demands[:, 0] == demands[:, 1]).all()
     assert stats.ttest_1samp(demands[:, 0], 5).pvalue > 1e-4 and demands.var() == pytest.approx(5, rel=0.15)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spot:
+    """One cell of a 6 x 6 grid is lit, and the right action is its quarter."""
+
+    horizon, num_actions = 2, 4
+
+    def init(self, key):
+        return jax.random.randint(key, (2,), 0, 6)
+
+    def step(self, key, state, action):
+        return self.init(key), action == 2 * (state[0] // 3) + state[1] // 3
+
+    def observe(self, state):
+        return jnp.zeros((6, 6, 1), bool).at[state[0], state[1]].set(True)
+
+
+def test_a_grid_is_learnt_and_an_accelerator_reads_it_alike(monkeypatch):
+    learner = rvfs.learner(Spot(), rvfs.Stream(search=False), max_steps=10_000)
+    policy = learner.policy(jax.jit(run)(learner, KEY)[0])
+    assert rvfs.evaluate(KEY, Spot(), policy).mean > 1.9
+
+    def logit(weights):
+        seen = Spot().observe(jnp.array([2, 4]))
+        return policy.family.value.heads(policy.params | {"weights": weights}, seen, 0, jnp.ones(4, bool))[1][
+            0
+        ]
+
+    here = jax.jit(jax.value_and_grad(logit))(policy.params["weights"])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    there = jax.jit(jax.value_and_grad(logit))(policy.params["weights"])
+    assert there[0] == pytest.approx(here[0], rel=1e-3)
+    np.testing.assert_allclose(
+        *(x[1]["grid0"]["placed"]["kernel"] for x in (here, there)), rtol=1e-2, atol=1e-3
+    )
+    other = rvfs.learner(Spot(), rvfs.Stream(), max_steps=20_000)
+    program = jax.export.export(
+        jax.jit(lambda key: other.step(key, other.init(key))[1].return_sum), platforms=["cuda", "tpu"]
+    )
+    assert "stablehlo.convolution" in program(KEY).mlir_module()

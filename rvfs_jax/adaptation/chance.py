@@ -17,14 +17,14 @@ from rvfs_jax.protocol import Simulator, State
 
 _OPENINGS = "The policy is worse than random play", "The policy is no better than random play"
 REMEDY = (
-    "More steps may not mend that. Check that the observation shows what decides the reward, that step reads "
-    "the actions as you mean them, and that some reward can be reached within the horizon."
+    "Before you give it more steps, check that the observation shows what decides the reward, that step "
+    "reads the actions as you mean them, and that some reward can be reached within the horizon."
 )
 
 _BATCH, _MOST_EPISODES = 8, 512
 
-_SHARE, _SHARE_IN_DOUBT, _EPISODES_IN_DOUBT = 0.002, 0.02, 128
-"""Of the steps so far. A run that ends in doubt with steps to spare also gets this many episodes."""
+_SHARE, _SHARE_IN_DOUBT, _SHARE_AT_THE_END = 0.002, 0.02, 0.1
+"""Of the steps so far. The last is for a run that ends in doubt, with steps to spare."""
 
 
 @jax.tree_util.register_dataclass
@@ -54,10 +54,8 @@ def measure(
             return 4 * batch * sim.horizon <= ledger.max_steps
         doubt = own is not None and close(own, known, 3)
         spent = ledger.by_phase["random"] * (1 + batch / known.episodes)
-        return known.episodes < _MOST_EPISODES and (
-            spent <= (_SHARE_IN_DOUBT if doubt else _SHARE) * ledger.steps
-            or (doubt and ended and known.episodes < _EPISODES_IN_DOUBT)
-        )
+        share = (_SHARE_AT_THE_END if ended else _SHARE_IN_DOUBT) if doubt else _SHARE
+        return known.episodes < _MOST_EPISODES and spent <= share * ledger.steps
 
     while batch * sim.horizon <= ledger.remaining and wanted():
         key = jax.random.fold_in(ledger.key, np.uint32(2**32 - 2 - (known.episodes if known else 0)))

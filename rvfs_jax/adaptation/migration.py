@@ -10,6 +10,7 @@ import numpy as np
 from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.adaptation.boosting import ExoState
 from rvfs_jax.adaptation.recursion import Recursion, new_recursion
+from rvfs_jax.adaptation.stream import SCHEMA
 from rvfs_jax.adaptation.sweep import Best, Search, Searcher, Sweep, new_search
 from rvfs_jax.protocol import Simulator
 
@@ -70,6 +71,6 @@ def boosting(old: Any, fresh: ExoState) -> ExoState:
 
 
 def has_old_stream(state: Any) -> bool:
-    """Whether a run of RVFS has reached the stream as it was before it had an actor."""
+    """Whether a run of RVFS has reached the stream in an earlier form, which cannot be replayed."""
     stream = state.get("stream", state) if isinstance(state, dict) else None
-    return isinstance(stream, dict) and "periods" in stream and stream["schema"] == 1
+    return isinstance(stream, dict) and "periods" in stream and stream["schema"] < SCHEMA

@@ -25,7 +25,7 @@ from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.pytrees import by_name, from_names
 
-SCHEMA = 2
+SCHEMA = 3
 VALUES = "Network"
 
 _FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000
@@ -160,7 +160,12 @@ class Stream:
         """Schema 1's learner had no actor. Its history and its best policy stay, and a new period begins."""
         if state["schema"] > SCHEMA:
             raise ValueError("This run's checkpoint is from a newer rvfs-jax. Upgrade rvfs-jax to resume it.")
-        if state["schema"] < SCHEMA:
+        if state["schema"] == 2:
+            added = {f"model/moments/{name}": np.float32(0) for name in ("gains", "doubt")}
+            state.update(schema=SCHEMA, spent_budget=None, rare_losses=False, kept_back=0)
+            state["arrays"] = state["arrays"] and state["arrays"] | added
+            state["period"] = state["period"] and state["period"] | {"repeats": 1}
+        if state["schema"] == 1:
             kept = {name: state[name] for name in ("periods", "began", "best", "hidden") if name in state}
             state.update(self.init(ledger, sim) | kept | {"inherited": inheritance.policy_of(state)})
 

@@ -82,7 +82,7 @@ class SimGolf:
     >>> tables[57] = env.solve().q
     >>> q_class = rvfs.Stacked(lambda table, obs, layer: table[layer, obs], tables)
     >>> result = rvfs.train(jax.random.key(0), env, SimGolf(q_class))
-    >>> int(result.best_policy.params["member"][0])
+    >>> result.best_policy.params["member"].item(0)
     57
     """
 

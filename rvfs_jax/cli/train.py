@@ -56,7 +56,7 @@ class Options:
     episodes: Count | None = None
     """The fresh episodes of the final score; by default 1000, or on the host at most 1e5 steps' worth."""
     devices: Count | None = None
-    """How many devices share the draws; by default all."""
+    """How many devices share the draws; by default one, or all in a job of several processes."""
     distributed: bool = False
     """Join the other processes of a cluster job, such as one under SLURM."""
     coordinator: str | None = None

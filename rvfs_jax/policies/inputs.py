@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from typing import Any
 
 import jax
@@ -27,11 +26,35 @@ def names_of(observation: Observation) -> Names | None:
     return tuple(tuple(str(_step(entry)) for entry in path) for path in paths) if named else None
 
 
+def _agrees(leaf: tuple[Any, Any], name: tuple[str, ...]) -> bool:
+    """Whether it stands where that name did. A place in a sequence can stand for any key."""
+    pairs = zip(leaf[0], name, strict=False)
+    return all(not isinstance(x, DictKey | GetAttrKey) or str(_step(x)) == wanted for x, wanted in pairs)
+
+
+@jax.tree_util.register_pytree_node_class
+class _InOrder(dict[Any, Any]):
+    """Its leaves come in the order that they were put in. The user's features may read them as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], values: Any) -> _InOrder:
+        return cls(zip(keys, values, strict=True))
+
+
 def arranged(observation: Observation, names: Names | None) -> Observation:
     """The observation with its leaves in the order of `names`."""
-    if names is None or (given := names_of(observation)) in (None, names):
+    if names is None or (given := names_of(observation)) is None:
         return observation
-    assert given is not None
+    if len(given) == len(names) and all(map(_agrees, jax.tree.leaves_with_path(observation), names)):
+        return observation
     if set(given) != set(names):
         sides = ("lacks", set(names) - set(given)), ("has the unknown", set(given) - set(names))
         faults = [
@@ -40,12 +63,12 @@ def arranged(observation: Observation, names: Names | None) -> Observation:
         raise ValueError(f"The observation {' and '.join(faults)}. Give it the keys that it had in training.")
     found, root = (
         dict(zip(given, jax.tree.leaves_with_path(observation), strict=True)),
-        collections.OrderedDict[Any, Any](),
+        _InOrder(),
     )
     for path, leaf in (found[name] for name in names):
         node = root
         for entry in path[:-1]:
-            node = node.setdefault(_step(entry), collections.OrderedDict())
+            node = node.setdefault(_step(entry), _InOrder())
         node[_step(path[-1])] = leaf
     return root
 

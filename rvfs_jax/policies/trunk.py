@@ -44,6 +44,17 @@ def _pool_change(inputs: tuple[Array, Array], changes: tuple[Array, Array]) -> t
     return largest, (largest > 0) * change.sum(1)
 
 
+class _Filters(nn.Module):
+    """The parameters of a dense layer: its kernel and its bias."""
+
+    count: int
+
+    @nn.compact
+    def __call__(self, inputs: int) -> tuple[Array, Array]:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (inputs, self.count), jnp.float32)
+        return kernel, self.param("bias", nn.initializers.zeros, (self.count,), jnp.float32)
+
+
 class _Grid(nn.Module):
     """One convolution, read twice: by place, and as the largest response anywhere."""
 
@@ -53,13 +64,24 @@ class _Grid(nn.Module):
         rows, columns = (side - kernel + 1 for side in x.shape[:2])
         if x.shape[2] > 16:
             x = nn.Dense(8 if kernel == 3 and x.shape[2] <= 64 else 16, use_bias=False, name="cells")(x)
-        # As a product over patches: the CPU backend is slow at a convolution's gradient inside a loop.
-        shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
-        patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
-        placed = nn.Dense(int(np.clip(_PLACED // len(patches), 16, 128)), name="placed")(patches)
-        shape = patches.shape[1], _POOLED
-        anywhere = _pool(patches, self.param("anywhere", nn.initializers.lecun_normal(), shape, jnp.float32))
-        return jnp.concatenate([nn.relu(placed).ravel(), anywhere])
+        inputs = kernel**2 * x.shape[2]
+        placed = _Filters(int(np.clip(_PLACED // (rows * columns), 16, 128)), name="placed")(inputs)
+        pooled = self.param("anywhere", nn.initializers.lecun_normal(), (inputs, _POOLED), jnp.float32)
+        if jax.default_backend() == "cpu":  # It is slow at a convolution's gradient inside a loop.
+            shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
+            patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
+            responses, anywhere = patches @ placed[0], _pool(patches, pooled)
+        else:
+            filters = jnp.concatenate([placed[0], pooled], 1).reshape(kernel, kernel, x.shape[2], -1)
+            both = jax.lax.conv_general_dilated(
+                x[None].astype(filters.dtype),
+                filters,
+                (1, 1),
+                "VALID",
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            ).reshape(rows * columns, -1)
+            responses, anywhere = both[:, :-_POOLED], nn.relu(both[:, -_POOLED:]).max(0)
+        return jnp.concatenate([nn.relu(responses + placed[1]).ravel(), anywhere])
 
 
 class Trunk(nn.Module):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -27,10 +26,7 @@ def choose(key: Array, devices: int | Sequence[Any] | None, host: bool) -> list[
             _shared_draws.lower(key, Simulator(Bundle(None), 1, 1, mesh_of(chosen))).compile()
         except jax.errors.JaxRuntimeError:  # XLA in jaxlib 0.10 cannot partition their `mulhi`.
             message = f"This JAX cannot spread draws from {kind} keys over devices. Use threefry2x32 keys."
-            if devices is not None or jax.process_count() > 1:
-                raise ValueError(message) from None
-            warnings.warn(f"{message} This run uses one device.", stacklevel=4)
-            return []
+            raise ValueError(message) from None
     return chosen
 
 
@@ -41,7 +37,7 @@ def _shared_draws(key: Array, sim: Simulator) -> Array:
 
 def asked_for(devices: int | Sequence[Any] | None, host: bool) -> list[Any]:
     if devices is None:
-        return [] if host or jax.device_count() == 1 else jax.devices()
+        return [] if host or jax.process_count() == 1 else jax.devices()
     if isinstance(devices, Sequence):
         chosen = list(devices)
         if not chosen or not all(isinstance(d, jax.Device) for d in chosen) or len(set(chosen)) < len(chosen):

@@ -123,9 +123,9 @@ def check_parent(path: Path, resume: bool) -> None:
         check_unused(path)
 
 
-def stored_memory(paths: Sequence[Path]) -> int:
-    """The `memory` of the first of these runs that has begun, or 0."""
-    return next((_read_record(path)["settings"]["memory"] for path in paths if (path / RECORD).exists()), 0)
+def stored_setting(name: str, paths: Sequence[Path]) -> int:
+    """That of the first of these runs that has begun, or 0."""
+    return next((_read_record(path)["settings"][name] for path in paths if (path / RECORD).exists()), 0)
 
 
 def refuse_changes(path: Path, changes: Sequence[str]) -> None:

@@ -60,7 +60,8 @@ def train(
         progress: True logs a line every few seconds to the logger `rvfs_jax`, which goes to stderr unless
             logging is set up. A function is given a `Progress` after every step of the algorithm.
         callback: is given the metrics, as a dict, each time a policy has been scored.
-        devices: how many devices share the draws, or which; by default all that JAX sees.
+        devices: how many devices share the draws, or which; by default one, or all in a job of several
+            processes.
         memory: the bytes that the run's arrays should stay within: 2 GiB, or more on an accelerator.
         checkpoint_seconds: the least time between checkpoints. 0 saves after every step.
 
@@ -182,9 +183,14 @@ def run_all(
     stored, host = paths[0] is not None, bool(getattr(env, "host", False))
     if resume and not stored:
         raise ValueError("resume needs the run's folder. Give run_dir (--out) too.")
+
+    def begun(setting: str) -> int:
+        """Defaults follow the hardware and the version, so a run that has begun keeps its own."""
+        return _on_leader(lambda: folder.stored_setting(setting, [x for x in paths if x])) if resume else 0
+
+    if devices is None and 1 < (count := begun("devices")) <= jax.device_count():
+        devices = count
     chosen, turn = choose(keys[0], devices, host), threading.Lock()
-    # The default follows the device, so a run that has begun keeps its own.
-    begun = _on_leader(lambda: folder.stored_memory([x for x in paths if x])) if resume else 0
     caches.make_room_for(env)
     signals = stop_requests(sigterm=stored) if stop is None else contextlib.nullcontext(stop)
     with reporter(progress) as report, signals as stop:
@@ -192,7 +198,7 @@ def run_all(
             env=env,
             algorithm=checked(algorithm),
             max_steps=max_steps,
-            memory=checked_memory(memory) or begun or default_memory(),
+            memory=checked_memory(memory) or begun("memory") or default_memory(),
             devices=chosen,
             resume=resume,
             checkpoint_seconds=checkpoint_seconds,

@@ -1,5 +1,6 @@
-"""What a simulator carries from one episode to the next. An adapter starts every episode alike."""
+"""What a simulator carries from one episode to the next, which an adapter's episodes cannot."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,13 @@ import numpy as np
 from rvfs_envs.adapters._layers import Layers, new_seed
 from rvfs_envs.adapters._snapshot import Field
 
-_EPISODES, _STEPS = 200, 50
+Place = tuple[Any, ...]
+"""Of a number: its layer and attribute, then the keys that lead to it inside that."""
+
+EPISODES, _STEPS, _DEPTH = 128, 200, 3
+
+_JUMPS = [7 * 10**power // 9 for power in range(3, 8) for _ in range(3)]
+"""By how many episodes' worth the counters are moved ahead, in turn."""
 
 _ERRORS, _SHARE = 4, 0.05
 """Returns differ if their means do by this many standard errors, and by this share of their range."""
@@ -22,11 +29,11 @@ def cause(attribute: str) -> str:
     )
 
 
-def _episode(stack: Layers, seed: int, tell: bool, steps: int) -> float:
+def episode(stack: Layers, seed: int, tell: bool, horizon: int) -> float:
     """The return of random play, or for an odd seed of one action wherever it is legal."""
     rng = np.random.default_rng(seed)
     now, total, steady = stack.reset(new_seed(rng), tell), 0.0, len(stack.actions) - 1
-    for _ in range(steps):
+    for _ in range(min(horizon, _STEPS)):
         keeps = seed % 2 and (now.mask is None or now.mask[steady])
         now = stack.step(new_seed(rng), steady if keeps else stack.random_action(rng, now.mask))
         total += now.reward
@@ -35,39 +42,80 @@ def _episode(stack: Layers, seed: int, tell: bool, steps: int) -> float:
     return total
 
 
-def lasting(own: Layers, horizon: int, tell: bool) -> dict[Field, float]:
-    """The attributes that differ after resets on one seed, with their growth in an episode if they count."""
+def _numbers(own: Layers) -> dict[Place, tuple[Any, Any]]:
+    """Each number that the simulator or its class holds, with what holds it and its key there."""
+
+    def inside(place: Place, holder: Any, depth: int) -> Iterator[tuple[Place, tuple[Any, Any]]]:
+        held = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        for key, x in held.items():
+            if isinstance(x, int | float | np.number) and not isinstance(x, bool):
+                yield (*place, key), (holder, key)
+            elif depth and not (callable(x) or hasattr(type(x), "unwrapped")):
+                yield from inside((*place, key), x, depth - 1)
+
+    found = {}
+    for which, layer in enumerate(own.layers):
+        for cls in reversed(type(layer).__mro__):
+            found |= dict(inside((which,), cls, 0))
+        found |= dict(inside((which,), layer, _DEPTH))
+    return found
+
+
+def _get(holder: Any, key: Any) -> Any:
+    return holder[key] if isinstance(holder, dict) else vars(holder)[key]
+
+
+def lasting(own: Layers, horizon: int, tell: bool) -> tuple[set[Field], dict[Place, Any]]:
+    """The attributes that differ after resets on one seed; and the counters, with their steps."""
     marks, numbers = [], []
     for seed in range(4):
         own.reset(1 << 96, tell)
         marks.append(own.fingerprints())
-        numbers.append({f: x for f, x in own.attributes() if isinstance(x, int | float | np.number)})
-        _episode(own, seed, tell, min(horizon, _STEPS))
-    found = {}
-    for field in (f for f in marks[-1] if any(mark.get(f) != marks[-1][f] for mark in marks)):
-        values: Any = [x.get(field, np.nan) for x in numbers]
-        counts = (np.diff(values) > 0).all() or (np.diff(values) < 0).all()
-        found[field] = values[-1] - values[-2] if counts else 0
-    return found
+        numbers.append({place: _get(*found) for place, found in _numbers(own).items()})
+        episode(own, seed, tell, min(horizon, _STEPS // 4))
+    fields, counters = {f for f in marks[-1] if any(mark.get(f) != marks[-1][f] for mark in marks)}, {}
+    for place in numbers[-1]:
+        steps = np.diff(np.array([x.get(place, np.nan) for x in numbers], float))
+        if ((steps > 0).all() or (steps < 0).all()) and place[1] != "_np_random_seed":
+            counters[place] = numbers[-1][place] - numbers[-2][place]
+    return fields | {place[:2] for place in counters}, counters
 
 
-def age(own: Layers, growth: dict[Field, float]) -> Iterator[None]:
-    """Pause before each of many more episodes. The last ones find every counter far ahead."""
-    yield from [None] * _EPISODES
-    for jump in (7 * 10**power // 9 for power in range(3, 8) for _ in range(3) if any(growth.values())):
-        for (which, name), rate in growth.items():
-            if rate:
-                vars(own.layers[which])[name] += jump * rate
-        yield
+@contextlib.contextmanager
+def ageing(own: Layers, counters: dict[Place, Any]) -> Iterator[Callable[[int], None]]:
+    """Gives `age(turn)`, which moves every counter far ahead. Afterwards they are put back."""
+    before = {place: _get(*found) for place, found in _numbers(own).items() if place in counters}
+
+    def change(new: Callable[[Place, Any], Any]) -> None:
+        for place, (holder, key) in _numbers(own).items():
+            if place in before:
+                put = dict.__setitem__ if isinstance(holder, dict) else setattr
+                put(holder, key, new(place, _get(holder, key)))  # type: ignore[operator]
+
+    try:
+        yield lambda turn: change(lambda place, x: x + _JUMPS[turn % len(_JUMPS)] * counters[place])
+    finally:
+        change(lambda place, _: before[place])
 
 
-def returns(stack: Layers, horizon: int, tell: bool, before: Callable[[], None] = lambda: None) -> np.ndarray:
-    """Of many short episodes, with `before` called ahead of each."""
+def turns(counters: dict[Place, Any]) -> range:
+    return range(len(_JUMPS) if counters else 0)
+
+
+def returns(stack: Layers, horizon: int, tell: bool, before: Callable[[int], None]) -> np.ndarray:
+    """Of many episodes, with `before(number)` called ahead of each."""
     found = []
-    for seed in range(_EPISODES):
-        before()
-        found.append(_episode(stack, seed, tell, min(horizon, _STEPS)))
+    for seed in range(EPISODES):
+        before(seed)
+        found.append(episode(stack, seed, tell, horizon))
     return np.array(found)
+
+
+def own_returns(own: Layers, horizon: int, tell: bool, counters: dict[Place, Any]) -> np.ndarray:
+    """Of episodes in a row, as the simulator grows far older."""
+    with contextlib.suppress(LookupError, OverflowError), ageing(own, counters) as age:
+        return returns(own, horizon, tell, lambda seed: None if seed % 8 else age(seed // 8))
+    return returns(own, horizon, tell, lambda _: None)  # A counter was an index.
 
 
 def differ(theirs: np.ndarray, ours: np.ndarray) -> bool:

@@ -2,34 +2,42 @@
 
 import contextlib
 import copy
+import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rvfs_envs.adapters._snapshot import fingerprint
+from rvfs_envs.adapters._snapshot import Field, fingerprint
 
 
-def clone(layers: Sequence[Any], swaps: dict[int, Any], shares: bool) -> list[Any]:
+def memo_of(uncopied: Iterable[Any]) -> dict[int, Any]:
+    """For `deepcopy`, in which these and every module stand for themselves."""
+    return {id(x): x for x in (*list(sys.modules.values()), *uncopied)}
+
+
+def uncopyable(layers: Sequence[Any], shared: Sequence[Any]) -> dict[Field, Exception]:
+    """The attributes that cannot be copied, and why."""
+    found, memo = {}, memo_of((*layers, *shared))
+    for which, layer in enumerate(layers):
+        for name, value in vars(layer).items():
+            try:
+                copy.deepcopy(value, dict(memo))
+            except Exception as error:
+                found[which, name] = error
+    return found
+
+
+def clone(layers: Sequence[Any], shared: Sequence[Any], swaps: dict[int, Any]) -> list[Any]:
     """Copies of the attributes as they are now. `deepcopy` of an `EzPickle` would build it anew instead.
 
-    `swaps` gives, by `id`, what stands in for an object that cannot be copied. If `shares`, an attribute that
-    cannot be copied stands for itself, and is added to `swaps`.
+    `shared` objects are not copied, and `swaps` gives by `id` what stands in for some others.
     """
     copies = [object.__new__(type(layer)) for layer in layers]
-    memo = swaps | {id(layer): twin for layer, twin in zip(layers, copies, strict=True)}
+    memo = memo_of(shared) | swaps | {id(layer): twin for layer, twin in zip(layers, copies, strict=True)}
     for layer, twin in zip(layers, copies, strict=True):
-        for name, value in vars(layer).items():
-            known = len(memo)
-            try:
-                vars(twin)[name] = copy.deepcopy(value, memo)
-            except Exception as error:
-                if not shares:
-                    raise TypeError(f"its attribute {name!r}: {error}") from error
-                for half_made in [x for x in list(memo)[known:] if x != id(memo)]:
-                    del memo[half_made]
-                vars(twin)[name] = memo[id(value)] = swaps[id(value)] = value
+        vars(twin).update({name: copy.deepcopy(value, memo) for name, value in vars(layer).items()})
     return copies
 
 
@@ -55,7 +63,7 @@ def _write_back(live: Any, saved: Any) -> Any:
 @contextlib.contextmanager
 def borrowed(layers: Sequence[Any], shared: Sequence[Any]) -> Iterator[None]:
     """Whatever is done to `layers` inside is undone afterwards. `shared` objects are left alone."""
-    memo = {id(x): x for x in (*layers, *shared)}
+    memo = memo_of((*layers, *shared))
     held = [dict(vars(layer)) for layer in layers]
     saved = [{name: (copy.deepcopy(x, memo), fingerprint(x)) for name, x in own.items()} for own in held]
     try:

@@ -92,7 +92,7 @@ def discover(stack: Layers, horizon: int, tell: bool, linked: dict[Field, Field]
                     measure(field, value)
             except TypeError as error:
                 if changed and hooked:
-                    stack.left.add(id(value))
+                    stack.left.add(stack.describe(field))
                 elif changed:
                     raise ValueError(
                         f"The attribute {stack.describe(field)} changes during an episode and cannot be "

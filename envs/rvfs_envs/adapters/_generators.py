@@ -1,6 +1,7 @@
 """A simulator's random generators, wherever it keeps them, set from a seed before each call."""
 
 import contextlib
+import functools
 import random
 import sys
 import threading
@@ -15,7 +16,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _INCREMENT = 0xDA3E39CB94B95BDB5851F42D4C957F2D
 
 _DEPTH, _MOST_ITEMS = 5, 256
-"""How far inside an attribute a generator is looked for. A longer collection is taken to be data."""
+"""How far inside an attribute a generator is looked for. A longer collection is judged by its first item."""
 
 _TURN = threading.RLock()
 
@@ -54,24 +55,34 @@ def of_kind(kind: str) -> Any:
     return (np.random.Generator if outer == "Generator" else np.random.RandomState)(cores[bits](0))
 
 
+def _parts(value: Any) -> Sequence[Any]:
+    if isinstance(value, dict | list | tuple):
+        return list(value.values()) if isinstance(value, dict) else value
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args]
+    if isinstance(value, type | types.ModuleType) or hasattr(type(value), "unwrapped"):
+        return ()
+    if callable(value) and hasattr(type(value), "__self__"):
+        return [value.__self__]
+    slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+    return [*getattr(value, "__dict__", {}).values(), *slots]
+
+
 def inside(value: Any, depth: int = _DEPTH) -> list[Any]:
     """The generators that `value` is or holds, in an order that its copies share."""
     if isinstance(value, GENERATORS):
         return [value]
-    if not isinstance(value, dict | list | tuple):
-        apart = isinstance(value, type | types.ModuleType) or hasattr(type(value), "unwrapped")
-        value = () if apart else getattr(value, "__dict__", ())
-    if not depth or len(value) > _MOST_ITEMS:
+    parts = _parts(value) if depth else ()
+    if len(parts) > _MOST_ITEMS and not inside(parts[0], depth - 1):
         return []
-    return [
-        x for item in (value.values() if isinstance(value, dict) else value) for x in inside(item, depth - 1)
-    ]
+    return [x for part in parts for x in inside(part, depth - 1)]
 
 
 def shared(layers: Sequence[Any]) -> dict[str, Any]:
     """By name, those that a copy of the simulator would share with the user's program."""
     found = {"of the random module": vars(random)["_inst"], "of np.random": np.random.mtrand._rand}
-    for cls in (cls for layer in layers for cls in type(layer).__mro__):
+    objects = [*layers, *(value for layer in layers for value in vars(layer).values())]
+    for cls in dict.fromkeys(cls for x in objects for cls in type(x).__mro__):
         for owner in (cls, sys.modules.get(cls.__module__, cls)):
             held = {name: x for name, x in vars(owner).items() if isinstance(x, GENERATORS)}
             found |= {f"{name!r} of {owner.__name__}": x for name, x in held.items()}

@@ -16,6 +16,7 @@ from rvfs_envs.adapters._snapshot import Field, fingerprint
 
 MAX_SNAPSHOT_BYTES = 2**20
 
+_DIRECTLY = "Give its functions to rvfs directly, as init, step and observe, which is far faster."
 _BOOKKEEPERS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics)
 _RECORDERS = (wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderCollection)
 
@@ -32,6 +33,7 @@ class _Trial(NamedTuple):
     linked: dict[Field, Field]  # views, and the arrays that they share
     returns: np.ndarray | None  # of episodes in a row, if a helper carries something over
     carrier: str
+    counter: str | None  # an attribute that counts from one episode to the next
 
 
 def time_limit(env: gymnasium.Env, outermost: bool = False) -> tuple[int | None, str]:
@@ -74,27 +76,34 @@ class HostSimulator:
         self.name, theirs = name, layers_of(env)
         for layer in (layer for layer in theirs if isinstance(layer, _RECORDERS)):
             raise ValueError(f"{type(layer).__name__} would draw every simulator step. Leave it out.")
+        if any(cls.__name__ == "FunctionalJaxEnv" for cls in type(theirs[-1]).__mro__):
+            raise ValueError(f"{name} is written in JAX, and draws from a key that it keeps. {_DIRECTLY}")
         self._emulator = _ale.Emulator(theirs[-1], name) if _ale.is_atari(theirs[-1]) else None
-        swaps: dict[int, Any] = {id(theirs[-1].ale): self._emulator} if self._emulator else {}
-        try:
-            copies = _copies.clone(theirs, swaps, hooks is not None)
-        except TypeError as error:
-            raise ValueError(f"{name} cannot be copied ({error}). {REMEDY}") from error
+        swaps = {id(theirs[-1].ale): self._emulator} if self._emulator else {}
+        alone = [*_generators.shared(theirs).values(), *([theirs[-1].ale] if self._emulator else [])]
+        for (which, attribute), error in _copies.uncopyable(theirs, alone).items():
+            if hooks is None:
+                raise ValueError(f"{name} cannot be copied (its attribute {attribute!r}: {error}). {REMEDY}")
+            alone.append(vars(theirs[which])[attribute])
+        copies = _copies.clone(theirs, alone, swaps)
         self.stack = Layers(_needed(copies), actions, self._emulator)
-        self.env, self.stock, self.stack.left = self.stack.env, self.stack.stock, set(swaps)
-        self._outside: list[Any] = [
-            x for x in (self._emulator, hooks and hooks._replace(env=copies[-1])) if x
-        ]
+        self.env, self.stock, self._hooks = (
+            self.stack.env,
+            self.stack.stock,
+            hooks and hooks._replace(env=copies[-1]),
+        )
+        self._outside: list[Any] = [x for x in (self._emulator, self._hooks) if x]
         self._shared = list(self.stack.shared.values())
         with _generators.borrowed(self._shared):
-            alone = [x for layer in theirs for x in vars(layer).values() if id(x) in swaps]
             with _copies.borrowed(theirs, alone):
                 trial = self._try(theirs, copies, horizon)
-            self._prepare(horizon, trial.linked, capacity, hooks is not None)
+            self._prepare(horizon, trial, capacity)
             _proof.check_replay(self, horizon)
-            _proof.compare(self, trial.moves)
+            _proof.compare(self, trial.moves, trial.counter)
             if trial.returns is not None:
-                ours = _carry.returns(self.stack, horizon, self._tell, lambda: self._restore(self._origin))
+                ours = _carry.returns(
+                    self.stack, horizon, self._tell, lambda i: self._restore(self._origins[i])
+                )
                 if _carry.differ(trial.returns, ours):
                     raise ValueError(
                         f"{name} returns other amounts than its adapter. {_carry.cause(trial.carrier)}"
@@ -105,12 +114,14 @@ class HostSimulator:
         if self._emulator:
             theirs[-1].ale = self._emulator  # It has been held to the user's own.
         own, stack = Layers(theirs, self.stack.actions, self._emulator), self.stack
-        own.left = set(stack.left)
         own.seed(0)
         seeded = [fingerprint(x) for x in own.shared.values()]
         own.env.reset()  # It may only now build a generator of its own, or a view.
         draws = seeded != [fingerprint(x) for x in own.shared.values()]
         own.find_helpers()
+        if self._hooks:
+            left = _copies.uncopyable(theirs, [*own.shared.values(), self._emulator])
+            own.left = stack.left = set(map(own.describe, left))
         self._tell = draws or bool(own.generators())
         if len(stack.layers) > 1 and not self._emulator:
             _masks.locate(stack, self._tell)
@@ -122,17 +133,20 @@ class HostSimulator:
         self.outlasts_horizon = any(move.last and not move.seen.done for move in moves)
         self.observations = [move.seen.observation for move in moves[:: len(moves) // 200 + 1]]
         _proof.check_generators(own, self.name, self._tell)
-        growth = {} if self.stock else _carry.lasting(own, horizon, self._tell)
-        growth = {field: rate for field, rate in growth.items() if field[0] in places}
-        carriers = [own.describe(field) for field in _proof.helpers_of(own).values() if field in growth]
-        returns = _carry.returns(own, horizon, self._tell) if carriers else None
-        moves += _proof.record_later(own, horizon, self._tell, growth) if growth else []
-        return _Trial(moves, linked, returns, " or ".join(carriers))
+        fields, counters = (set(), {}) if self.stock else _carry.lasting(own, horizon, self._tell)
+        fields = {field for field in fields if field[0] in places and own.describe(field) not in own.left}
+        counters = {place: step for place, step in counters.items() if place[:2] in fields}
+        carriers = [own.describe(field) for field in _proof.helpers_of(own).values() if field in fields]
+        returns = _carry.own_returns(own, horizon, self._tell, counters) if carriers else None
+        moves += _proof.record_later(own, horizon, self._tell, counters) if fields else []
+        return _Trial(
+            moves, linked, returns, " or ".join(carriers), next((own.describe(x[:2]) for x in counters), None)
+        )
 
-    def _prepare(self, horizon: int, linked: dict[Field, Field], capacity: int | None, hooked: bool) -> None:
+    def _prepare(self, horizon: int, trial: _Trial, capacity: int | None) -> None:
         """Find what a snapshot must hold, and the room for it."""
-        stack, tell = self.stack, self._tell
-        self._snapshots, self._fields, room = _discovery.discover(stack, horizon, tell, linked, hooked)
+        stack, tell, hooked = self.stack, self._tell, self._hooks is not None
+        self._snapshots, self._fields, room = _discovery.discover(stack, horizon, tell, trial.linked, hooked)
         room += 2 * len(self._emulator.origin) if self._emulator else 0
         room += 2 * len(self._outside[-1].save()) + 256 if hooked else 0
         largest, longest = (
@@ -147,7 +161,11 @@ class HostSimulator:
                 f"{MAX_SNAPSHOT_BYTES:,}. Keep less in the attributes that change, or shorten the horizon."
             )
         self._constants = stack.fingerprints(self._fields)
-        self._origin = self._bytes()
+        # What a helper carries over, such as a half-used bag of pieces, is as one of many episodes left it.
+        self._origins = [self._bytes()]
+        for seed in range(1, _carry.EPISODES if trial.carrier else 1):
+            _carry.episode(stack, 1000 + seed, tell, horizon)
+            self._origins.append(self._bytes())
         self.example = self.start(1)
         self._describer = Describer(self._values())
         drawn = fingerprint(stack.generator)
@@ -158,17 +176,16 @@ class HostSimulator:
         """Why this kind of simulator would fail its proof."""
         if self._emulator and len(self.stack.layers) == 1:
             return _ale.CANNOT_RESTORE
+        if self._hooks:
+            return "Its get_state and set_state may leave some state out. Have them cover all that changes."
         for field, value in self.stack.attributes():
             if type(value).__module__.partition(".")[0] in ("jax", "jaxlib"):
-                return (
-                    f"It is written in JAX, and keeps its state or its key in {self.stack.describe(field)}. "
-                    "Give its functions to rvfs directly, as init, step and observe, which is far faster."
-                )
+                return f"It keeps a JAX key or state in {self.stack.describe(field)}. {_DIRECTLY}"
         return None
 
     def start(self, seed: int, helpers: Mapping[str, Any] | None = None) -> Outcome:
         """`helpers` are attributes that the simulator is to have before its reset."""
-        self._restore(self._origin)
+        self._restore(self._origins[seed % len(self._origins)])
         vars(self.stack.layers[-1]).update(helpers or {})
         seen = self.stack.reset(seed, self._tell)
         return Outcome(self._save(), seen)
@@ -211,7 +228,9 @@ class HostSimulator:
 
     def _save(self) -> bytes:
         if len(snapshot := self._bytes()) > self.capacity:
-            ample = min(max(2 * len(snapshot), self._ample), MAX_SNAPSHOT_BYTES)
+            ample = min(
+                self._ample if self._ample > len(snapshot) else 16 * len(snapshot), MAX_SNAPSHOT_BYTES
+            )
             raise ValueError(
                 f"A snapshot of {self.name} grew to {len(snapshot)} bytes, past its room of {self.capacity}. "
                 + (

@@ -50,7 +50,7 @@ class Layers:
         owners = (i for i, layer in enumerate(layers) if callable(getattr(layer, "action_masks", None)))
         self.mask_owner, self.flags = next(owners, None), len(actions)
         self.places: np.ndarray | None = None  # of each action among the mask's flags; -1 if it has none
-        self.left: set[int] = set()  # the ids of values that the user's hooks look after
+        self.left: set[str] = set()  # the attributes that the user's hooks look after, by description
         self.helpers: list[Field] = []  # attributes with a generator inside
         self.shared = {} if self.stock else _generators.shared(layers)
         for name in () if self.stock else ("action_space", "observation_space"):
@@ -143,7 +143,7 @@ class Layers:
             for name, value in vars(layer).items():
                 apart = isinstance(value, (gymnasium.Space, gymnasium.Env, *_generators.GENERATORS))
                 emulator = value is not None and value is self.emulator
-                left = id(value) in self.left and not left_too
+                left = self.left and not left_too and self.describe((which, name)) in self.left
                 if not (apart or emulator or left or name in _NOT_STATE or name == "_np_random"):
                     yield (which, name), value
 

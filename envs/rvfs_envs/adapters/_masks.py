@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,10 @@ class _Spy:
         self.spied, self.halts = env, False
         self.mask: Any = None
         self.flags: Any = None  # a copy, since a wrapper may write into the mask
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.spied)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.spied, name)
@@ -64,6 +69,17 @@ def _arriving(stack: "Layers", spy: _Spy, seed: int, action: Any) -> int:
     return -1
 
 
+def _warn_if_hidden(stack: "Layers", spies: list[_Spy]) -> None:
+    for depth in (depth for depth, spy in enumerate(spies) if spy.mask is not None):
+        inner, outer = (type(stack.layers[x]).__name__ for x in (depth, depth - 1))
+        warnings.warn(
+            f"{outer} hides the action mask of {inner}, so every action counts as legal. Give {inner} an "
+            "action_masks(), or put the mask in its info.",
+            stacklevel=7,
+        )
+        return
+
+
 def _trace(stack: "Layers", spies: list[_Spy], tell: bool) -> None:
     rng, depth = np.random.default_rng(4), len(spies) - 1 if stack.mask_owner is None else stack.mask_owner
     rows: list[np.ndarray] = []  # [seeds, actions] at each state
@@ -74,7 +90,7 @@ def _trace(stack: "Layers", spies: list[_Spy], tell: bool) -> None:
         for _ in range(_STEPS):
             if stack.mask_owner is None:
                 if spies[0].mask is None:
-                    return
+                    return _warn_if_hidden(stack, spies)
                 for layer, (outer, inner) in enumerate(itertools.pairwise(spies)):
                     passes[layer] &= np.array_equal(outer.flags, inner.flags)
                     same[layer] &= outer.mask is inner.mask

@@ -64,7 +64,11 @@ class Objects:
             self._met += 1
             known = (f"{_HELD}{name}" for name, x in self._generators().items() if x is value)
             return next(known, f"{_STAND_IN}{self._met} {_generators.kind_of(value)}")
-        if isinstance(value, types.MethodType | types.ModuleType):
+        if isinstance(value, types.ModuleType):
+            name = f"the module {value.__name__}"
+            self._table[name], self._names[id(value)] = value, name
+            return name
+        if isinstance(value, types.MethodType):
             raise TypeError(f"a {type(value).__name__} inside another value")
         if not isinstance(value, _CODE):
             self._ordinary |= {type(value)} - self._fixed

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rvfs_envs.adapters import _carry
+from rvfs_envs.adapters import _carry, _copies
 from rvfs_envs.adapters._layers import REMEDY, Layers, Seen, new_seed
 from rvfs_envs.adapters._snapshot import Field, fingerprint
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rvfs_envs.adapters._host import HostSimulator, Outcome
 
 _EPISODES, _MOST_EPISODES, _STEPS, _LONGEST = 3, 30, 400, 1000
-_REPLAYS = 100
+_REPLAYS, _LATER_EPISODES = 100, 200
 
 
 class Move(NamedTuple):
@@ -48,8 +48,8 @@ def _episode(
         vars(own.layers[-1]),
         (*own.layers, own.generator, *own.shared.values(), *own.held().values()),
     )
-    memo = {id(x): x for x in live}
-    helpers = {name: copy.deepcopy(held[name], memo) for name in helpers_of(own)}
+    memo = _copies.memo_of(live) if (names := helpers_of(own)) else {}
+    helpers = {name: copy.deepcopy(held[name], memo) for name in names}
     seen = own.reset(seed := new_seed(rng), tell)
     moves = [Move(seed, None, False, seen, _attributes(own), helpers)]
     for layer in range(0 if seen.done else min(horizon, steps)):
@@ -72,12 +72,16 @@ def record(own: Layers, horizon: int, tell: bool) -> list[Move]:
     return moves
 
 
-def record_later(own: Layers, horizon: int, tell: bool, growth: dict[Field, float]) -> list[Move]:
-    """Short episodes of a simulator that grows older, in case what it carries over matters only then."""
+def record_later(own: Layers, horizon: int, tell: bool, counters: dict[_carry.Place, Any]) -> list[Move]:
+    """Episodes of a simulator that grows older, in case what it carries over matters only then."""
     rng, moves = np.random.default_rng(6), list[Move]()
-    with contextlib.suppress(LookupError):  # A counter that was moved on may index a log that was not.
-        for episode, _ in enumerate(_carry.age(own, growth)):
-            moves += _episode(own, rng, horizon, tell, 2 if episode % 16 and episode < 200 else 20, False)
+    for episode in range(_LATER_EPISODES):
+        moves += _episode(own, rng, horizon, tell, 2 if (episode + 1) % 20 else _STEPS // 4, False)
+    # A counter that was moved on may index a log that was not.
+    with contextlib.suppress(LookupError, OverflowError), _carry.ageing(own, counters) as age:
+        for turn in _carry.turns(counters):
+            age(turn)
+            moves += _episode(own, rng, horizon, tell, _STEPS if turn % 3 == 2 else 20, bool(turn % 2))
     return moves
 
 
@@ -93,8 +97,11 @@ def _difference(theirs: Seen, ours: Seen, last: bool) -> str | None:
     return None
 
 
-def compare(simulator: "HostSimulator", moves: list[Move]) -> None:
-    """Make the same moves from snapshots. An attribute that differs is blamed only once a result does."""
+def compare(simulator: "HostSimulator", moves: list[Move], counter: str | None) -> None:
+    """Make the same moves from snapshots. An attribute that differs is blamed only once a result does.
+
+    `counter` is blamed if none differs: one of the class, which the copy shares.
+    """
     suspects: dict[str, bool] = {}  # whether it differed straight after a reset
     counts = collections.Counter[str]()
     for move in moves:
@@ -111,6 +118,8 @@ def compare(simulator: "HostSimulator", moves: list[Move]) -> None:
         if lasting := [name for name, at_reset in suspects.items() if at_reset]:
             # What carries over is the first to differ, and for the longest.
             cause = _carry.cause(max(lasting, key=counts.__getitem__))
+        elif counter and not suspects:
+            cause = _carry.cause(counter)
         else:
             names = ", ".join(type(layer).__name__ for layer in simulator.stack.layers)
             where = f"the attribute {next(iter(suspects))}" if suspects else f"some state outside {names}"
@@ -133,8 +142,8 @@ def check_replay(simulator: "HostSimulator", horizon: int) -> None:
     pairs += [(simulator.start(1), simulator.example) for _ in range(10)]
     if any(_difference(first.seen, again.seen, False) for again, first in pairs):
         cause = simulator.known_cause() or (
-            "It has state outside its attributes, or randomness that no seed reaches, such as the clock or a "
-            f"generator that it builds with no seed. Draw from self.np_random. {REMEDY}"
+            "It has state or randomness that its copy does not reach: a global, the clock, a generator that "
+            f"it builds with no seed, or a lambda that refers to the original object. {REMEDY}"
         )
         raise ValueError(f"{simulator.name} gave different results from the same snapshot and seed. {cause}")
 
