@@ -1,5 +1,7 @@
 """Each extra builds its simulator. CI also runs this on the oldest versions that are allowed."""
 
+import importlib.util
+
 import jax
 import numpy as np
 import pytest
@@ -21,7 +23,8 @@ import rvfs_envs
     ],
 )
 def test_a_step_keeps_the_shapes_of_a_start(package, name, args):
-    pytest.importorskip(package)
+    if not importlib.util.find_spec(package):  # One that is there but cannot be imported must fail.
+        pytest.skip(f"{package} is not installed")
     env, key = rvfs_envs.make(name, 3, **args), jax.random.key(0)
     state = jax.eval_shape(env.init, key)
     after, reward = jax.eval_shape(env.step, key, state, np.int32(0))
