@@ -60,7 +60,7 @@ def test_a_spent_budget_names_its_flag_and_still_scores(toy, capsys):
     assert main([*toy, "--max-steps", "50", "--quiet"]) == 0
     out, err = capsys.readouterr()
     assert "step_budget" in out and "--max-steps" in out and "fresh episodes" in out
-    assert len(err.splitlines()) == 1 and "worse than random play" in err
+    assert not err
 
 
 def test_seeds_report_their_spread(toy, env_file, tmp_path, capsys, monkeypatch):

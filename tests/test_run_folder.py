@@ -72,7 +72,7 @@ def test_a_folder_holds_the_run_and_does_not_change_it(finished, unbroken):
     assert run.record["settings"]["key"] == [0, 0]
     assert run.record["settings"]["algorithm.tries"] == 12
     assert run.record["versions"]["jax"] == jax.__version__
-    assert run.result["simulator_steps"] == 12 * 8 * 3
+    assert run.result["simulator_steps"] == 13 * 8 * 3  # twelve tries, and random play
     assert abs(run.result["return_mean"] - 3) < 5 * run.result["return_stderr"]
     assert abs(run.result["planner_return_mean"] - 3) < 5 * run.result["planner_return_stderr"]
     np.testing.assert_array_equal(load(finished.run_dir).params, unbroken.policy.params)
@@ -87,10 +87,10 @@ def test_train_is_silent_and_progress_changes_nothing(unbroken, capfd, caplog):
     assert not caplog.records
     reports = []
     assert_same_run(climb(progress=reports.append), unbroken)
-    assert [report.simulator_steps for report in reports] == list(range(24, 289, 24))
+    assert [report.simulator_steps for report in reports] == list(range(48, 313, 24))
     assert [report.done for report in reports] == [False] * 11 + [True]
     assert_same_run(climb(progress=True), unbroken)
-    assert "climb, layer 0, 1 core pairs, 288 steps" in caplog.records[-1].getMessage()
+    assert "climb, layer 0, 1 core pairs, 312 steps" in caplog.records[-1].getMessage()
     assert logging.getLogger("rvfs_jax").level == logging.NOTSET
 
 
@@ -111,7 +111,7 @@ def test_a_second_train_compiles_nothing(unbroken):
 def test_a_signal_saves_first(tmp_path, unbroken, number):
     before = signal.getsignal(number)
     stopped = climb(run_dir=tmp_path, callback=at_try(11, send(number)))
-    assert (stopped.status, stopped.simulator_steps) == ("interrupted", 11 * 24)
+    assert (stopped.status, stopped.simulator_steps) == ("interrupted", 12 * 24)
     assert signal.getsignal(number) is before
     assert read_runs(tmp_path)[0].result["status"] == "interrupted"
     seen = []
@@ -161,14 +161,18 @@ def test_resuming_a_finished_run_only_reads_it(finished):
 
 @pytest.mark.filterwarnings("ignore:The executable policy returns")
 @pytest.mark.parametrize("seconds", [0, 1000])
-def test_a_raised_budget_continues_from_the_last_whole_step(tmp_path, unbroken, seconds):
-    for budget in (50, 100):
-        short = climb(run_dir=tmp_path, resume=True, max_steps=budget, checkpoint_seconds=seconds)
+def test_a_raised_budget_continues_from_the_last_whole_step(tmp_path, seconds):
+    options, unbroken = (
+        {"algorithm": HillClimb(24), "run_dir": tmp_path, "resume": True},
+        climb(algorithm=HillClimb(24)),
+    )
+    for budget in (400, 500):
+        short = climb(**options, max_steps=budget, checkpoint_seconds=seconds)
         assert (short.status, short.simulator_steps) == ("step_budget", budget // 24 * 24)
         assert "max_steps" in short.message
-    with pytest.raises(ValueError, match="max_steps was 100 and is now 99"):
-        climb(run_dir=tmp_path, resume=True, max_steps=99)
-    assert_same_run(climb(run_dir=tmp_path, resume=True, max_steps=1e3 if seconds else None), unbroken)
+    with pytest.raises(ValueError, match="max_steps was 500 and is now 499"):
+        climb(**options, max_steps=499)
+    assert_same_run(climb(**options, max_steps=1e3 if seconds else None), unbroken)
     (run,) = read_runs(tmp_path)
     assert (run.rounds, run.result["status"]) == (list(unbroken.rounds), "converged")
 
@@ -297,7 +301,7 @@ class Hidden(Bandits):
 def test_a_clone_far_under_its_planner_gets_a_warning(tmp_path, finished):
     with pytest.warns(UserWarning, match="well under the planner"):
         result = climb(env=Hidden(), run_dir=tmp_path)
-    assert result.simulator_steps == 288
+    assert result.simulator_steps == 312
     assert list(result.warnings) == read_runs(tmp_path)[0].result["warnings"]
     assert not finished.warnings
 

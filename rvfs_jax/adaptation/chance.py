@@ -45,13 +45,13 @@ def measure(
 ) -> Score | None:
     """Add episodes of random play to those `known`, the more while the policy's `own` score is close.
 
-    None if the budget is too small for two episodes. It draws on keys that the algorithm never gets.
+    None if the budget is too small to spare two episodes. It draws on keys that the algorithm never gets.
     """
     batch = sim.round_up(_BATCH if ledger.max_steps >= 16 * _BATCH * sim.horizon else 2)
 
     def wanted() -> bool:
         if known is None:
-            return 4 * batch * sim.horizon <= ledger.max_steps
+            return 16 * batch * sim.horizon <= ledger.max_steps
         doubt = own is not None and close(own, known, 3)
         spent = ledger.by_phase["random"] * (1 + batch / known.episodes)
         share = (_SHARE_AT_THE_END if ended else _SHARE_IN_DOUBT) if doubt else _SHARE
