@@ -151,7 +151,7 @@ class Slow(Bandits):
 def test_a_signal_does_not_wait_for_a_simulator_on_the_host(tmp_path):
     stopped = climb(env=Slow(), run_dir=tmp_path)
     assert any(thread.name.startswith(background.helper_name()) for thread in threading.enumerate())
-    assert (stopped.status, len(stopped.rounds), stopped.simulator_steps) == ("interrupted", 3, 72)
+    assert (stopped.status, len(stopped.rounds), stopped.simulator_steps) == ("interrupted", 2, 72)
     assert stopped.score.mean == stopped.rounds[-1]["return_mean"] and "cut scoring" in stopped.warnings[-1]
     Slow.release.set()
     assert_same_run(climb(env=Slow(), run_dir=tmp_path, resume=True), climb(env=Slow()))

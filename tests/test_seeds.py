@@ -25,7 +25,7 @@ def test_each_seed_gets_its_own_result_from_one_compilation():
         results = train_seeds(keys, env, HillClimb(), callback=rows.append)
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
-    assert compiled["jit(play)"] == 1
+    assert compiled["jit(play)"] == 2  # the policy's, and that of random play
     assert len({result.rounds[0]["return_mean"] for result in results}) == 4
     for index, (key, result) in enumerate(zip(keys, results, strict=True)):
         assert_same_run(result, train(key, env, HillClimb()))

@@ -162,7 +162,7 @@ def test_no_damage_goes_unseen(tmp_path):
 def test_a_newer_file_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "VERSION", storage.VERSION + 1)
-        save(tmp_path / "policy", dataclasses.replace(constant(np.eye(2, 3)), points=np.zeros(3)))
+        save(tmp_path / "policy", dataclasses.replace(constant(np.eye(2, 3)), names=(("x",),)))
     with pytest.raises(ValueError, match=r"newer.*Upgrade"):
         load(tmp_path / "policy")
 

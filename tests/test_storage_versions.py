@@ -15,7 +15,7 @@ import rvfs_jax as rvfs
 from data import regenerate, released
 from rvfs_jax.adaptation import inheritance, stream
 from rvfs_jax.pytrees import by_name
-from rvfs_jax.run import checkpoints, folder, storage
+from rvfs_jax.run import checkpoints, folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was started under other")
 
@@ -31,7 +31,7 @@ def test_a_stored_policy_still_acts_the_same(name):
 
 
 def test_a_stored_policy_still_gives_its_points():
-    policy = rvfs.load(regenerate.HERE / f"policy-v{storage.VERSION}" / "points.safetensors")
+    policy = rvfs.load(regenerate.HERE / "policy-v2" / "points.safetensors")
     actions = jax.vmap(policy, (0, None))(regenerate.OBSERVATIONS, 0)
     np.testing.assert_array_equal(actions[:, 0], 4 * regenerate.ACTIONS[0] - 2)
 

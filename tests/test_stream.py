@@ -287,7 +287,7 @@ def test_a_grid_is_learnt_and_an_accelerator_reads_it_alike(monkeypatch):
     here = jax.jit(jax.value_and_grad(logit))(policy.params["weights"])
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     there = jax.jit(jax.value_and_grad(logit))(policy.params["weights"])
-    assert there[0] == pytest.approx(here[0], rel=1e-3)
+    assert float(there[0]) == pytest.approx(float(here[0]), rel=1e-3)
     np.testing.assert_allclose(
         *(x[1]["grid0"]["placed"]["kernel"] for x in (here, there)), rtol=1e-2, atol=1e-3
     )

@@ -33,9 +33,11 @@ def toy(**options):
 def test_a_study_fits_the_exponent_of_its_steps(tmp_path):
     study = toy(run_dir=tmp_path)
     assert [(row["value"], row["seed"], row["simulator_steps"]) for row in study.rows] == [
-        (tries, seed, 24 * tries) for tries in (2, 4, 8) for seed in (0, 1)
+        (tries, seed, 24 * tries + 24)
+        for tries in (2, 4, 8)
+        for seed in (0, 1)  # Random play takes 24.
     ]
-    assert study.exponents["simulator_steps"]["exponent"] == pytest.approx(1)
+    assert study.exponents["simulator_steps"]["exponent"] == pytest.approx(np.log(9 / 3) / np.log(4))
     assert json.loads((tmp_path / "study.json").read_text())["rows"] == study.summary()["rows"]
     assert len(list(csv.DictReader((tmp_path / "rows.csv").open()))) == 6
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
@@ -168,7 +170,7 @@ def test_a_resume_with_fewer_values_loses_no_row(tmp_path):
 @pytest.mark.parametrize(
     ("over", "said"),
     [
-        ("env.noise=0.1,inf", "finite number"),
+        ("env.noise=0.1,1e999", "finite number"),
         ("env.noise=(1,2),(3,4)", "not tuples"),
         ("memory", "every run failed"),
     ],
@@ -177,3 +179,12 @@ def test_the_command_fails_where_the_study_does(over, said, capsys):
     flags = ["--over", over] if "=" in over else ["--over", "max_steps=1e4", "--memory-gib", "1e-9"]
     assert main(["scale", "lock", "--horizon", "2", "--seeds", "1", "--quiet", *flags]) != 0
     assert said in capsys.readouterr().err
+
+
+def test_an_infinite_value_is_stored_plotted_and_resumed(tmp_path):
+    def capped(cap):
+        return Bandits(prize=min(cap, 2.0))
+
+    options = {"over": {"env.cap": [1.0, float("inf")]}, "seeds": 1, "run_dir": tmp_path, "resume": True}
+    first, again = (rvfs.scale(KEY, capped, HillClimb(), **options) for _ in range(2))
+    assert [row["value"] for row in first.rows] == [1.0, "inf"] and again.rows == first.rows

@@ -47,7 +47,7 @@ def test_fresh_episodes_unseat_a_lucky_best_policy_of_the_stream():
     lucky = rvfs.Policy.of(KEY, sim, Constant(), np.float32([[0, 1]]))
     best = {"score": [1.0, 0.0, 16]}
     assert not stream.Stream()._stays_best(
-        best, lucky, Score(0.5, 0, 2048), Ledger(KEY, 10**6, 1 << 30), sim, 2048
+        best, lucky, Score(0.5, 0, 2048), Ledger(KEY, 10**6, 1 << 30), sim, {"repeats": 1, "episodes": 2048}
     )
     assert best["score"][0] == pytest.approx(-3, abs=4 * best["score"][1])
 
@@ -114,7 +114,7 @@ def test_a_fault_names_the_observation():
         rvfs.SimulatorError, match=r"layer 3, action 0, from the state with observation \[21\]"
     ):
         rvfs.evaluate(KEY, Cliff(), lambda obs, layer, legal=None: 0)
-    with pytest.raises(rvfs.SimulatorError, match=r"layer 3, action 0, .* \[21\]"):
+    with pytest.raises(rvfs.SimulatorError, match=r"layer 3, action \d, .* \[21\]"):
         rvfs.train(KEY, Cliff(), rvfs.SimGolf([lambda obs, layer: jnp.zeros(2)]))
 
 

@@ -242,6 +242,8 @@ class Chooser:
         if not (state["second_chance"] and (halfway or info.status is not None)):
             return info
         state["second_chance"], score = False, _stream_score(state)
+        if stream["rare_losses"]:  # Random play may well have met none of them.
+            return info
         batch = max(score.episodes if score else 0, _DUEL_EPISODES)
         if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + batch * sim.horizon:
             return info

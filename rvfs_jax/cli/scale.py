@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import sys
 import typing
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ def _over(chosen: Options) -> tuple[str, list[Any]]:
             "environment an argument of one number from which it builds them."
         )
     values = [options.literal(text.strip()) for text in texts.split(",")]
+    if any(x in (math.inf, -math.inf) for x in values):
+        raise ValueError(f"A value of {name} is infinite. Give a large finite number in its place.")
     # 2e4 is a count, and 2.0 is not.
     counts = [
         type(x) is float and x.is_integer() and "e" in t.lower()

@@ -77,6 +77,7 @@ class RunState:
     message: str = ""
     memory_bytes: int = 0
     random: list[Any] | None = None  # the score of random play
+    judged: int = 0  # the rounds that it has been held against
 
     def stored(self) -> RunState | dict[str, Any]:
         """What a checkpoint holds. A state that is a dict is stored with no name of a class around it."""
@@ -283,9 +284,9 @@ class Run:
     def _step(self, last: Info) -> Info:
         job, now, ledger = self.job, self.now, self.now.ledger
         ledger.max_steps, ledger.patient = self._budget(now.whole_steps)
-        if now.random is None:
-            self._play_at_random(ended=False)
         try:
+            if now.random is None or now.judged < len(now.rounds):
+                self._play_at_random(ended=False)
             now.state, info = self._advance()
         except background.InterruptedStepError:
             self._charge(last.phase)
@@ -304,8 +305,9 @@ class Run:
                     self.folder.append_metrics(now.rounds[-1])
             if job.callback is not None:
                 job.callback(self.index, dict(now.rounds[-1]))
-        if now.rounds and (info.round is not None or info.status is not None):
-            self._play_at_random(ended=info.status is not None)
+        if now.rounds and info.status is not None:
+            with contextlib.suppress(background.InterruptedStepError):
+                self._play_at_random(ended=True)
         now.whole_steps += info.status is None
         if job.progress is not None:
             place = (info.phase, int(info.layer), int(info.core_pairs))
@@ -318,14 +320,17 @@ class Run:
 
     def _play_at_random(self, ended: bool) -> None:
         now = self.now
-        # A replay must spend what the run did.
-        if self.knew_random or now.whole_steps >= self.budgets[-1]["from_step"]:
-            own = score_of(returned_round(now.rounds)) if now.rounds else None
-            known = chance.measure(
-                Score(*now.random) if now.random else None, own, ended, now.ledger, self.sim
-            )
-            now.random = None if known is None else list(known)
-            self._charge("random")
+        if not self.knew_random and now.whole_steps < self.budgets[-1]["from_step"]:
+            return  # A replay must spend what the run did.
+        own = score_of(returned_round(now.rounds)) if now.rounds else None
+        ledger = dataclasses.replace(now.ledger, by_phase=dict(now.ledger.by_phase))  # A signal may drop it.
+        work = functools.partial(
+            chance.measure, Score(*now.random) if now.random else None, own, ended, ledger, self.sim
+        )
+        known = background.wait_for([work], _GRACE_SECONDS)[0] if self.host else work()
+        now.random, now.judged = None if known is None else list(known), len(now.rounds)
+        now.ledger.by_phase = ledger.by_phase
+        self._charge("random")
 
     def _checkpoint(self) -> float:
         """Save the run as it stands. Returns the seconds that this took."""

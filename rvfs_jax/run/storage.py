@@ -65,7 +65,7 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     points = {} if single.points is None else {"points": single.points}
     skeleton, arrays = codec.encode({"params": single.params, "weights": weights, **points}, types={})
     header = {
-        "version": 3 if single.names else 2 if points else 1,
+        "version": VERSION if single.names else 2 if points else 1,
         **({"names": single.names} if single.names else {}),
         "family": _describe(single.family.value),
         "horizon": single.horizon,

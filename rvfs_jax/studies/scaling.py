@@ -109,10 +109,6 @@ def checked_values(name: str, values: Any) -> list[Any]:
     values = [x.item() if isinstance(x, np.generic | jax.Array) else x for x in values]
     if not values or not all(isinstance(x, bool | int | float | str | None) for x in values):
         raise ValueError(f"The values of {name} must be one or more numbers, flags or words, not {values!r}.")
-    for value in (x for x in values if isinstance(x, float) and not math.isfinite(x)):
-        raise ValueError(
-            f"A study cannot fit or store {name}={value}. Give a large finite number in its place."
-        )
     if len(set(values)) < len(values):
         raise ValueError(f"The values of {name} hold one twice: {values}. Give each once, and raise seeds.")
     return values
@@ -165,6 +161,9 @@ def run_study(
             "A study runs in one process. Start one for each set of values, each with its folder."
         )
     first = next(iter(keys.values()))
+    # JSON and a logarithmic axis have no place for an infinity, so it goes by its name.
+    named = [isinstance(x.value, float) and not math.isfinite(x.value) for x in points]
+    points = [x._replace(value=str(x.value)) if word else x for x, word in zip(points, named, strict=True)]
     for point in points:
         check_shapes(first, point.env)
         training.check_settings(point.env, point.max_steps, progress, **settings)
