@@ -14,6 +14,7 @@ import rvfs_envs
 import rvfs_jax as rvfs
 import traps
 from rvfs_jax.cli import main
+from rvfs_jax.learners.stream.effort import Effort
 from rvfs_jax.policies import trunk
 from small_envs import Counted, Offers, Tree, Wrapper
 
@@ -296,3 +297,10 @@ def test_a_grid_is_learnt_and_an_accelerator_reads_it_alike(monkeypatch):
         jax.jit(lambda key: other.step(key, other.init(key))[1].return_sum), platforms=["cuda", "tpu"]
     )
     assert "stablehlo.convolution" in program(KEY).mlir_module()
+
+
+def test_a_policy_that_stops_at_once_is_in_need_of_paths():
+    """Exercising the put at once is a local optimum whose returns differ, so ties alone would miss it."""
+    returns, whole = jnp.arange(1.0, 65), jnp.ones(64, bool)
+    needs = [float(Effort.begin().walked(returns, whole, jnp.arange(64) < count).need) for count in (0, 48)]
+    assert needs == pytest.approx([0, 0.75])

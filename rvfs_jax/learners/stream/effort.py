@@ -30,7 +30,7 @@ class Effort(NamedTuple):
     mean: Array  # of their returns
     deviation: Array
     last: Array  # the latest return
-    ties: Array  # how often two returns are equal
+    ties: Array  # how often two returns are equal, or an episode stops at its first step
     rare: Array  # how often a search finds a path that owes most of its worth to one step
     gain: Array  # by how much the latest path beat the policy
     beam: Array
@@ -66,8 +66,8 @@ class Effort(NamedTuple):
     def due(self) -> Array:
         return (self.credit > 0) & (self.episodes > _MEMORY / 4)
 
-    def walked(self, returns: Array, whole: Array) -> Effort:
-        """Add the `returns [N]` that `whole` marks."""
+    def walked(self, returns: Array, whole: Array, at_once: Array) -> Effort:
+        """Add the `returns [N]` that `whole` marks. One that stopped `at_once` teaches as little as a tie."""
         count = whole.sum(dtype=jnp.float32)
         episodes = self.episodes * (1 - 1 / _MEMORY) ** count + count
         rate = ratio(count, episodes)
@@ -82,7 +82,7 @@ class Effort(NamedTuple):
             mean=mean,
             deviation=jnp.hypot(earlier, jnp.sqrt(rate) * rms(returns - mean, whole)),
             last=jnp.where(count > 0, returns[whole.argmax()], self.last),
-            ties=follow(self.ties, (returns == self.last).astype(jnp.float32)),
+            ties=follow(self.ties, ((returns == self.last) | at_once).astype(jnp.float32)),
         )
 
     def searched(self, path: Path, found: Array, widest: int) -> Effort:

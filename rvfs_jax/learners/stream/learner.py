@@ -221,7 +221,9 @@ class Learner:
             return_sum=(steps.whole * steps.earned).sum(),
             diverged=(~sound).astype(jnp.int32),
         )
-        effort = state.effort.walked(steps.earned.ravel(), steps.whole.ravel())
+        effort = state.effort.walked(
+            steps.earned.ravel(), steps.whole.ravel(), (data.layer == 0) & (sim.horizon > 1)
+        )
         return State(*state[:2], state.owed + config.batch, model, walkers, starts, state.core, effort), info
 
     def policy(self, state: State) -> Policy:
