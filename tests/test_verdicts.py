@@ -44,10 +44,15 @@ def test_a_rare_loss_is_seen_on_every_seed():
 
 def test_fresh_episodes_unseat_a_lucky_best_policy_of_the_stream():
     sim = rvfs.Simulator.of(GAMBLE)
-    lucky = rvfs.Policy.of(KEY, sim, Constant(), np.float32([[0, 1]]))
+    safe, lucky = (rvfs.Policy.of(KEY, sim, Constant(), np.float32([x])) for x in ([1, 0], [0, 1]))
     best = {"score": [1.0, 0.0, 16]}
-    assert not stream.Stream()._stays_best(
-        best, lucky, Score(0.5, 0, 2048), Ledger(KEY, 10**6, 1 << 30), sim, {"repeats": 1, "episodes": 2048}
+    assert not stream._stays_best(
+        best,
+        (lucky, safe),
+        Score(0.5, 0, 2048),
+        Ledger(KEY, 10**6, 1 << 30),
+        sim,
+        {"repeats": 1, "episodes": 2048},
     )
     assert best["score"][0] == pytest.approx(-3, abs=4 * best["score"][1])
 

@@ -15,7 +15,7 @@ from rvfs_jax.adaptation import census, hidden, verdict
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status
 from rvfs_jax.adaptation.chance import RandomPlay
 from rvfs_jax.adaptation.pilot import LOW_DIMENSION, dimension
-from rvfs_jax.adaptation.scoring import Score, better, close, metrics, run_episodes
+from rvfs_jax.adaptation.scoring import Score, better, close, metrics, returns_on, run_episodes
 from rvfs_jax.adaptation.stream import LEAST_STEPS, Stream
 from rvfs_jax.adaptation.sweep import Search, Sweep
 from rvfs_jax.checks import TooLargeError
@@ -136,8 +136,7 @@ class Chooser:
         keys, scores = [ledger.next_key() for _ in range(batches)], {}
         for name in ("sweep", "stream"):
             policy = sim.replicated(getattr(self, name).outcome(state[name], ledger, sim).policy)
-            played = [run_episodes(ledger, sim, policy, batch, key=key).returns for key in keys]
-            scores[name] = Score.of(np.concatenate(played))
+            scores[name] = Score.of(returns_on(keys, ledger, sim, policy, batch))
         winner = state["winner"] = max(scores, key=lambda name: scores[name].mean)
         figures = f"the sweep returned {scores['sweep'].mean:.6g}, and the stream {scores['stream'].mean:.6g}"
         state["notes"].append(f"On the same {batches * batch:,} episodes, {figures}.")

@@ -97,6 +97,13 @@ def run_episodes(
     return episodes._replace(returns=episodes.totals())
 
 
+def returns_on(
+    keys: Sequence[jax.Array], ledger: Ledger, sim: Simulator, policy: Any, batch: int
+) -> np.ndarray:
+    """A batch of episodes for each key. Two policies' returns on the same keys differ by little luck."""
+    return np.concatenate([run_episodes(ledger, sim, policy, batch, key=key).returns for key in keys])
+
+
 def rescored(
     score: Score, ledger: Ledger, sim: Simulator, policy: Any, batches: int, batch: int, kept: int = 0
 ) -> Score:

@@ -17,7 +17,7 @@ from jax import Array
 
 from rvfs_jax.adaptation import background, donation, hidden, inheritance
 from rvfs_jax.adaptation.base import Info, Ledger, Outcome, OutOfStepsError, Searches, Status, untrained
-from rvfs_jax.adaptation.scoring import Score, better, metrics, rescored, run_episodes
+from rvfs_jax.adaptation.scoring import Score, better, metrics, returns_on
 from rvfs_jax.checks import check_choice, check_count, check_epsilon
 from rvfs_jax.kernels.search import Sees
 from rvfs_jax.learners import stream
@@ -77,13 +77,29 @@ def _best_dither(
     keys = [ledger.next_key() for _ in range(batches)]
     dithers = [policy.params["dither"], *(sim.replicated(np.float32(x)) for x in others)]
     policies = [dataclasses.replace(policy, params=policy.params | {"dither": x}) for x in dithers]
-    returns = [
-        np.concatenate([run_episodes(ledger, sim, x, episodes, key=key).returns for key in keys])
-        for x in policies
-    ]
+    returns = [returns_on(keys, ledger, sim, x, episodes) for x in policies]
     leads = [Score.of(x - returns[0]) for x in returns]
     chosen = int(np.argmax([lead.mean * (lead.mean > lead.stderr) for lead in leads]))
     return policies[chosen], Score.of(returns[chosen])
+
+
+def _stays_best(
+    best: dict[str, Any],
+    pair: tuple[Policy, Policy],
+    rival: Score,
+    ledger: Ledger,
+    sim: Simulator,
+    period: dict[str, Any],
+) -> bool:
+    """Whether the earlier of two policies leads by its score, and again when both play the same episodes."""
+    if not better(Score(*best["score"]), rival, _WORSE):
+        return False
+    if ledger.remaining < 2 * period["repeats"] * period["episodes"] * sim.horizon:
+        return True
+    keys = [ledger.next_key() for _ in range(period["repeats"])]
+    earlier, later = (returns_on(keys, ledger, sim, sim.replicated(x), period["episodes"]) for x in pair)
+    best["score"], lead = list(Score.of(earlier)), Score.of(earlier - later)  # Its first score was lucky.
+    return lead.mean > 2 * lead.stderr
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -179,7 +195,7 @@ class Stream:
         if (period := state["period"]) is None:
             return self._begin_period(state, ledger, learner)
         # Scores often cost less than their most, and what they leave goes to learning.
-        rematch = state["best"] is not None
+        rematch = 2 * (state["best"] is not None)
         plays = period["repeats"] * (max((1 + len(_OTHER_DITHERS)) * period["batches"], 1) + rematch)
         limit = min(period["limit"], ledger.max_steps - state["kept_back"])
         spare = limit - ledger.steps - plays * period["episodes"] * learner.sim.horizon
@@ -299,7 +315,7 @@ class Stream:
         kept = (
             best is None
             or not trusted
-            or not self._stays_best(state["best"], best, score, ledger, learner.sim, period)
+            or not _stays_best(state["best"], (best, policy), score, ledger, learner.sim, period)
         )
         if kept:
             # A copy, since the next chunk takes the buffers.
@@ -326,18 +342,6 @@ class Stream:
             **dict(zip(("searches", "paths", "search_steps"), state["searches"], strict=True)),
         )
         return Info("score", round=record)
-
-    def _stays_best(
-        self, best: Any, policy: Policy, rival: Score, ledger: Ledger, sim: Simulator, period: dict[str, Any]
-    ) -> bool:
-        """Whether the best policy still leads this score, once it has played fresh episodes."""
-        sizes = period["repeats"], period["episodes"]
-        if (
-            better(Score(*best["score"]), rival, _WORSE)
-            and ledger.remaining >= math.prod(sizes) * sim.horizon
-        ):
-            best["score"] = list(rescored(Score(*best["score"]), ledger, sim, sim.replicated(policy), *sizes))
-        return better(Score(*best["score"]), rival, _WORSE)
 
     def recent(self, state: dict[str, Any]) -> Score:
         """The best score or, if they are more, the walkers' recent episodes."""
