@@ -13,6 +13,7 @@ from scipy import stats
 import rvfs_envs
 import rvfs_jax as rvfs
 import traps
+from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.cli import main
 from rvfs_jax.learners.stream.effort import Effort
 from rvfs_jax.policies import trunk
@@ -304,3 +305,12 @@ def test_a_policy_that_stops_at_once_is_in_need_of_paths():
     returns, whole = jnp.arange(1.0, 65), jnp.ones(64, bool)
     needs = [float(Effort.begin().walked(returns, whole, jnp.arange(64) < count).need) for count in (0, 48)]
     assert needs == pytest.approx([0, 0.75])
+
+
+def test_a_raised_budget_gives_a_tiny_stream_its_usual_sizes():
+    sim, algorithm = rvfs.Simulator.of(Offers()), rvfs.Stream()
+    state = algorithm.init(ledger := Ledger(KEY, 1000, 1 << 30, True), sim)
+    assert state["config"]["length"] == 1
+    ledger.max_steps = 60_000
+    algorithm._resize(state, ledger, sim)
+    assert state["config"] == algorithm.init(ledger, sim)["config"] and state["config"]["length"] == 32

@@ -53,7 +53,7 @@ def _numbers(own: Layers) -> dict[Place, tuple[Any, Any]]:
             elif depth and not (callable(x) or hasattr(type(x), "unwrapped")):
                 yield from inside((*place, key), x, depth - 1)
 
-    found = {}
+    found: dict[Place, tuple[Any, Any]] = {}
     for which, layer in enumerate(own.layers):
         for cls in reversed(type(layer).__mro__):
             found |= dict(inside((which,), cls, 0))
