@@ -1,20 +1,22 @@
 """The public names of the package."""
 
 from rvfs_jax import kernels, policies, theory, values
-from rvfs_jax.adaptation.base import Status
-from rvfs_jax.adaptation.scoring import Score
-from rvfs_jax.adaptation.stream import Stream
 from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.simgolf import SimGolf
 from rvfs_jax.checks import check_env
+from rvfs_jax.driver.base import Status
+from rvfs_jax.driver.scoring import Score
+from rvfs_jax.driver.steps import Learner
+from rvfs_jax.driver.stream import Stream
 from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
 from rvfs_jax.learners.cloning import clone
 from rvfs_jax.members import Stacked
 from rvfs_jax.policies import Mixture, Planner, Policy
 from rvfs_jax.protocol import Environment, Simulator, SimulatorError
-from rvfs_jax.run.evaluation import evaluate
+from rvfs_jax.run.evaluation import compare, evaluate
 from rvfs_jax.run.exporting import export
+from rvfs_jax.run.planning import lookahead
 from rvfs_jax.run.progress import Progress
 from rvfs_jax.run.pure import learner
 from rvfs_jax.run.result import Result
@@ -27,6 +29,7 @@ __all__ = [
     "RVFS",
     "CoreSet",
     "Environment",
+    "Learner",
     "Mixture",
     "Planner",
     "Policy",
@@ -44,6 +47,7 @@ __all__ = [
     "backup",
     "check_env",
     "clone",
+    "compare",
     "confidence_width",
     "draw",
     "evaluate",
@@ -51,6 +55,7 @@ __all__ = [
     "kernels",
     "learner",
     "load",
+    "lookahead",
     "policies",
     "rollout",
     "save",

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvfs_jax.actions import Actions
 from rvfs_jax.callbacks import own_errors
 from rvfs_jax.features import fingerprint
-from rvfs_jax.protocol import Environment, Fault, Simulator, State, all_finite, as_arrays, is_key
+from rvfs_jax.protocol import MAX_ACTIONS, Environment, Fault, Simulator, State, all_finite, as_arrays, is_key
 from rvfs_jax.pytrees import Bundle, PyTree, nbytes, take
 
 MAX_HORIZON = 100_000
-MAX_ACTIONS = 4096
 MAX_OBSERVATION = 1 << 22
 """The most entries in one observation."""
 
@@ -44,6 +44,18 @@ def check_count(
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_share(name: str, value: Any, usual: float) -> None:
+    """Raise unless `value` is above 0 and at most 1. One that is traced is taken on trust."""
+    if isinstance(value, jax.core.Tracer) and not value.shape:
+        return
+    if (
+        isinstance(value := _plain(value), bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) <= 1
+    ):
+        raise ValueError(f"{name} must be one number above 0 and at most 1, such as {usual}, not {value!r}.")
 
 
 def check_epsilon(epsilon: Any) -> None:
@@ -110,21 +122,63 @@ def _check_same(state: PyTree, moved: PyTree) -> None:
                 )
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
+
+
+def _check_actions(env: Any) -> None:
+    sizes, bounds = _plain(getattr(env, "num_actions", None)), getattr(env, "action_bounds", None)
+    if bounds is None:
+        if not (isinstance(sizes, tuple | list) and sizes):
+            return check_count("num_actions", sizes, MAX_ACTIONS)
+        for size in sizes:
+            check_count("Each part of num_actions", _plain(size), MAX_ACTIONS)
+        return check_count("The sum of num_actions", int(sum(sizes)), MAX_ACTIONS)
+    if sizes is not None:
+        raise ValueError("The environment has both num_actions and action_bounds. Keep one of them.")
+    try:
+        low, high = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in bounds))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"action_bounds must be (low, high), each of the action's shape, not {bounds}."
+        ) from None
+    check_count("The number of entries in an action", low.size, MAX_ACTIONS)
+    if not isinstance(low, jax.core.Tracer) and not (np.isfinite(high - low) & (low <= high)).all():
+        raise ValueError(
+            f"action_bounds must be finite, with low at most high, not {low} and {high}. Give the range in "
+            "which actions make sense."
+        )
+
+
+def _check_mask(mask: Any, actions: Actions) -> None:
+    if actions.real:
+        raise ValueError("Real actions have no mask. Leave legal_actions out, and clip the action in step.")
+    masks = mask if isinstance(mask, tuple | list) and not actions.single else [mask]
+    found = [(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in masks]
+    if found != [((size,), bool) for size in actions.sizes]:
+        wanted = "booleans of shape" if actions.single else "a tuple of boolean vectors, of lengths"
+        raise ValueError(
+            f"legal_actions must return {wanted} {actions.sizes}, True where legal, not {mask}. Return a "
+            "mask, not a list of actions."
+        )
+
+
 def check_shapes(key: Array, env: Any) -> int:
     """The checks that need no simulator step. Returns the bytes of one state and its observation."""
     if isinstance(env, str | type):
         raise ValueError(f"env must be an environment object, not {env!r}. Build it, or use rvfs_envs.make.")
     missing = [m for m in ("horizon", "num_actions", "init", "step", "observe") if not hasattr(env, m)]
+    missing = [m for m in missing if m != "num_actions" or getattr(env, "action_bounds", None) is None]
     if missing:
         raise ValueError(
-            f"The environment has no {', '.join(missing)}. It needs horizon, num_actions, init(key), "
-            "step(key, state, action) and observe(state)."
+            f"The environment has no {', '.join(missing)}. It needs horizon, num_actions (or "
+            "action_bounds), init(key), step(key, state, action) and observe(state)."
         )
-    for name, most in (("horizon", MAX_HORIZON), ("num_actions", MAX_ACTIONS)):
-        value = getattr(env, name)
-        check_count(name, value.item() if getattr(value, "shape", None) == () else value, most)
-    state = _shape_of("init", env, key)
-    result = _shape_of("step", env, key, state, jax.ShapeDtypeStruct((), jnp.int32))
+    if env.horizon is not None:
+        check_count("horizon", _plain(env.horizon), MAX_HORIZON)
+    _check_actions(env)
+    state, actions = _shape_of("init", env, key), Simulator.of(env).actions
+    result = _shape_of("step", env, key, state, jax.ShapeDtypeStruct(actions.shape, actions.dtype))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError("step must return (state, reward). Give the rest through observe and is_terminal.")
     _check_same(state, result[0])
@@ -142,12 +196,7 @@ def check_shapes(key: Array, env: Any) -> int:
         if getattr(flag, "size", None) != 1:
             raise ValueError(f"is_terminal must return one boolean, not {flag}. Reduce it with any or all.")
     if getattr(env, "legal_actions", None) is not None:
-        mask = _shape_of("legal_actions", env, state)
-        if getattr(mask, "shape", None) != (env.num_actions,) or mask.dtype != bool:
-            raise ValueError(
-                f"legal_actions must return booleans of shape ({env.num_actions},), True where legal, "
-                f"not {mask}. Return a mask, not a list of actions."
-            )
+        _check_mask(_shape_of("legal_actions", env, state), actions)
     return nbytes((state, observation))
 
 
@@ -176,7 +225,7 @@ def _differs(first: PyTree, second: PyTree) -> Array:
 def _walk(key: Array, sim: Simulator, sibling: State, state: State) -> dict[str, Any]:
     """One random step, and what would have changed had the state held other keys."""
     choosing, first = jax.random.split(key)
-    action = jax.random.categorical(choosing, jnp.where(sim.legal(state), 0.0, -jnp.inf)).astype(jnp.int32)
+    action = sim.actions.uniform(choosing, sim.legal(state), sim.bounds)
     moved = sim.step(first, state, action)
     seen = (moved.observation, moved.reward)
     replays = []
@@ -199,9 +248,8 @@ def _check_pure(key: Array, env: Any) -> None:
     """Trace and run each function twice: hidden Python state or NumPy randomness gives two answers."""
 
     def run(key: Array) -> Any:
-        state = as_arrays(env.init(key))
-        action = jax.random.categorical(key, jnp.where(Simulator.of(env).legal(state), 0.0, -jnp.inf))
-        moved, reward = env.step(key, state, action.astype(jnp.int32))
+        state, sim = as_arrays(env.init(key)), Simulator.of(env)
+        moved, reward = env.step(key, state, sim.actions.uniform(key, sim.legal(state), sim.bounds))
         results = as_arrays({"init": state, "step": (moved, reward), "observe": env.observe(moved)})
         return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, results)
 

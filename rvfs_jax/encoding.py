@@ -33,14 +33,20 @@ _LARGEST = 1e15
 """A reading beyond this is measured as this, so that sums of its square stay finite."""
 
 
-def arrange(leaf: Array) -> Array:
-    """One leaf as a vector `[n]`, or as a grid `[rows, columns, channels]` if two of its axes are space."""
+def _space(leaf: Array) -> tuple[int, int] | None:
+    """The two axes of a leaf that are space, if it is a grid."""
     sides = [min(pair) for pair in zip(leaf.shape, leaf.shape[1:], strict=False)]
     table = leaf.ndim == 2 and leaf.size <= _MOST_IN_A_TABLE and jnp.issubdtype(leaf.dtype, jnp.floating)
     if max(sides, default=0) < _LEAST_SIDE or table:
+        return None
+    return (first := sides.index(max(sides))), first + 1
+
+
+def arrange(leaf: Array) -> Array:
+    """One leaf as a vector `[n]`, or as a grid `[rows, columns, channels]`."""
+    if (space := _space(leaf)) is None:
         return leaf.ravel()
-    first = sides.index(max(sides))
-    leaf = jnp.moveaxis(leaf, (first, first + 1), (0, 1))
+    leaf = jnp.moveaxis(leaf, space, (0, 1))
     return leaf.reshape(*leaf.shape[:2], -1)
 
 
@@ -66,15 +72,24 @@ def measure(scales: Scales, leaves: Array, rate: Array) -> Scales:
     }
 
 
+def _standard(scales: Scales, x: Array) -> Array:
+    # Divided by its deviation alone, an entry that is nearly always 0 would drown the others.
+    unit = jnp.maximum(jnp.sqrt(scales["variance"]), scales["span"] / 4)
+    unit = jnp.where((scales["high"] > scales["low"]) & (unit > 0), unit, jnp.inf)
+    return ((x.astype(jnp.float32) - scales["mean"]) / unit).clip(-8, 8)
+
+
+def scaled(scales: Scales, leaf: Array) -> Array:
+    """One leaf as floats of about size 1, in its own shape."""
+    x, space = _standard(scales, arrange(leaf)), _space(leaf) or ()
+    moved = jnp.moveaxis(leaf, space, tuple(range(len(space))))
+    return jnp.moveaxis(x.reshape(moved.shape), tuple(range(len(space))), space)
+
+
 def encode(scales: Scales, leaf: Array) -> Array:
     """One leaf as a float vector or grid. Integers of a small range come as one-hots too."""
     leaf = arrange(leaf)
-    span = scales["high"] - scales["low"]
-    # Divided by its deviation alone, an entry that is nearly always 0 would drown the others.
-    unit = jnp.maximum(jnp.sqrt(scales["variance"]), scales["span"] / 4)
-    x = (
-        (leaf.astype(jnp.float32) - scales["mean"]) / jnp.where((span > 0) & (unit > 0), unit, jnp.inf)
-    ).clip(-8, 8)
+    span, x = scales["high"] - scales["low"], _standard(scales, leaf)
     symbols = _symbols(leaf)
     if jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.size * symbols <= 1 << 16:
         hot = jax.nn.one_hot(leaf.astype(jnp.int32) % symbols, symbols, dtype=jnp.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -13,26 +14,34 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from rvfs_jax.actions import Actions, Bounds
 from rvfs_jax.pytrees import Bundle, PyTree
 
 State = PyTree
 Observation = PyTree
 
+MAX_ACTIONS = 4096
+"""Of one choice, of all parts together, of the entries of a real action, or of a list of joint actions."""
+
+RUN_STEPS = 20_000
+"""How long a run of a task with no end lasts, unless the caller says."""
+
 
 class Environment(Protocol):
     """A simulator as pure functions of one example. It needs no base class and no hash.
 
+    `horizon` is None for a task with no end. `num_actions` is a tuple for an action with parts. For real
+    actions, give `action_bounds = (low, high)` in its place.
+
     Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
-    `legal_actions(state)`, a boolean vector; `stationary`, true if nothing depends on the layer; `host`,
+    `legal_actions(state)`, a boolean vector or one for each part; `stationary`, true if nothing depends on the layer; `host`,
     true if `step` calls back to the host; `action_points`, real numbers `[A, ...]` that a trained policy
     then gives in place of an action's number; and `describe_state(state)`, arrays that a search reads in
     place of the state's own.
     """
 
     @property
-    def horizon(self) -> int: ...
-    @property
-    def num_actions(self) -> int: ...
+    def horizon(self) -> int | None: ...
     def init(self, key: Array) -> State: ...
     def step(self, key: Array, state: State, action: Array) -> tuple[State, ArrayLike]: ...
     def observe(self, state: State) -> Observation: ...
@@ -84,9 +93,10 @@ class Fault:
             action, in_reward = divmod(worst - 1, 2)
             seen = [f"{x:.7g}" for x in np.ravel([] if glimpse is None else glimpse) if np.isfinite(x)]
             shown = ", ".join(seen[: Fault.SHOWN] + ["..."] * (len(seen) > Fault.SHOWN))
+            which = f", action {action}" * (action < MAX_ACTIONS)
             raise SimulatorError(
-                f"step gave a non-finite {'reward' if in_reward else 'observation'} at layer {layer}, "
-                f"action {action}{shown and f', from the state with observation [{shown}]'}. Make it finite "
+                f"step gave a non-finite {'reward' if in_reward else 'observation'} at layer {layer}"
+                f"{which}{shown and f', from the state with observation [{shown}]'}. Make it finite "
                 "for every state that can be reached, or rule the action out with legal_actions."
             )
 
@@ -136,19 +146,84 @@ def all_finite(tree: PyTree) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Simulator:
-    """An environment as the kernels see it: a pytree whose optional members are all filled in."""
+    """An environment as the kernels see it: a pytree whose optional members are all filled in.
+
+    `num_actions` is the length of a mask. If the task has no end, `horizon` is the length of one run.
+    """
 
     env: Bundle[Any]
     horizon: int = dataclasses.field(metadata={"static": True})
     num_actions: int = dataclasses.field(metadata={"static": True})
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
     layout: Any = dataclasses.field(default=None, metadata={"static": True})
+    endless: bool = dataclasses.field(default=False, metadata={"static": True})
+    kind: Actions | None = dataclasses.field(default=None, metadata={"static": True})  # unless one choice
+    is_listed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, env: Environment | Simulator) -> Simulator:
         if isinstance(env, Simulator):
             return env
-        return cls(Bundle(env), int(env.horizon), int(env.num_actions))
+        if (bounds := getattr(env, "action_bounds", None)) is None:
+            actions = Actions.of(env.num_actions)  # type: ignore[attr-defined]
+        else:
+            actions = Actions.of(None, np.broadcast_shapes(*(jnp.asarray(x).shape for x in bounds)))
+        horizon, kind = (
+            RUN_STEPS if env.horizon is None else int(env.horizon),
+            None if actions.single else actions,
+        )
+        return cls(Bundle(env), horizon, actions.flags, endless=env.horizon is None, kind=kind)
+
+    @property
+    def own_actions(self) -> Actions:
+        """What the environment's `step` takes."""
+        return self.kind or Actions.of(self.num_actions)
+
+    @property
+    def actions(self) -> Actions:
+        """What this object's `step` takes."""
+        return Actions.of(self.num_actions) if self.is_listed else self.own_actions
+
+    @property
+    def bounds(self) -> Bounds | None:
+        if not self.actions.real:
+            return None
+        low, high = (jnp.asarray(x, jnp.float32) for x in self.env.value.action_bounds)
+        return jnp.broadcast_to(low, self.actions.shape), jnp.broadcast_to(high, self.actions.shape)
+
+    def action_range(self) -> str:
+        """The remedy for an action that is out of range."""
+        kind = self.own_actions
+        if kind.real:
+            return "Clip it to action_bounds, and keep it finite."
+        if kind.single:
+            return f"Return one from 0 to {kind.sizes[0] - 1}."
+        return f"Return parts from 0 up to, but under, {kind.sizes}."
+
+    def unlistable(self, most: int = MAX_ACTIONS, needs_horizon: bool = True) -> str | None:
+        """Why the paper's algorithms, which try every action at every layer, cannot take this task."""
+        if self.endless and needs_horizon:
+            return "the task has no end"
+        if self.actions.real:
+            return "the actions are real numbers"
+        many = not self.actions.single and math.prod(self.actions.sizes) > most
+        return f"the parts of an action make more than {most:,} joint actions" if many else None
+
+    def listed(self, needs_horizon: bool = True) -> Simulator:
+        """A simulator in which an action with parts is one number, in row-major order."""
+        if reason := self.unlistable(needs_horizon=needs_horizon):
+            remedy = ", or put the actions on a grid with an adapter's bins" * self.actions.real
+            raise ValueError(
+                f"This tries every action at every layer, but {reason}. Use the stream "
+                f"(rvfs.Stream, or the default){remedy}."
+            )
+        if self.actions.single:
+            return self
+        return dataclasses.replace(self, num_actions=math.prod(self.actions.sizes), is_listed=True)
+
+    def lasting(self, steps: int) -> Simulator:
+        """If the task has no end, one whose runs last this long."""
+        return dataclasses.replace(self, horizon=steps) if self.endless else self
 
     def for_training(self, key: Array, mesh: Mesh | None = None) -> Simulator:
         """A simulator that spreads its batches over `mesh` and whose states are tuples of plain arrays.
@@ -204,13 +279,15 @@ class Simulator:
     @jax.jit
     def _status(self, state: State) -> tuple[Array, Array]:
         env, state = self.env.value, self.unpack(state)
-        legal, live = jnp.ones(self.num_actions, bool), jnp.array(True)
-        if getattr(env, "legal_actions", None) is not None:
-            legal = jnp.asarray(env.legal_actions(state), bool)
-            live = legal.any()
+        own = self.own_actions
+        legal, live = own.joined(None), jnp.array(True)
+        if getattr(env, "legal_actions", None) is not None and not own.real:
+            legal = own.joined(env.legal_actions(state))
+            some = own.by_part(legal, False).any(1)
+            legal, live = legal | (own.chosen(own.blank()) & ~some[own.owners]), some.all()
         if getattr(env, "is_terminal", None) is not None:
             live &= ~jnp.asarray(env.is_terminal(state), bool).reshape(())
-        return live, legal | (~legal.any() & (jnp.arange(self.num_actions) == 0))
+        return live, own.listed_mask(legal) if self.is_listed else legal
 
     def live(self, state: State) -> Array:
         """False at a terminal state, and at one with no legal action."""
@@ -219,6 +296,16 @@ class Simulator:
     def legal(self, state: State) -> Array:
         """`[A]` booleans. A state with no legal action is terminal, and action 0 stands in there."""
         return self._status(state)[1]
+
+    def mask(self, state: State) -> Any:
+        """`legal` in the form that a policy takes."""
+        own = self.own_actions
+        whole = dataclasses.replace(self, num_actions=own.flags, is_listed=False)
+        return own.split(whole.legal(state))
+
+    def own(self, action: Array) -> Array:
+        """An action as the environment takes it."""
+        return jnp.asarray(self.own_actions.listing())[action] if self.is_listed else action
 
     @property
     def action_points(self) -> Array | None:
@@ -229,24 +316,34 @@ class Simulator:
         return jnp.asarray(points, None if numbers else jnp.float32)
 
     def index_of(self, action: ArrayLike) -> Array:
-        """The number of the action that a policy gave, which may be one of `action_points`."""
-        action, points = jnp.asarray(action), self.action_points
+        """What `step` takes for the action that a policy gave, which may be one of `action_points`."""
+        action, points, own = jnp.asarray(action), self.action_points, self.own_actions
+        if not own.single:
+            if action.size != math.prod(own.shape):
+                raise ValueError(f"The policy gave an action of shape {action.shape}. Give {own.shape}.")
+            action = action.astype(own.dtype).reshape(own.shape)
+            if not self.is_listed:
+                return action
+            return jnp.ravel_multi_index(tuple(action), own.sizes, mode="clip").astype(jnp.int32)
         if points is not None and action.dtype == points.dtype and points.dtype != jnp.float32:
             found = points == action.reshape(())
             action = jnp.where(found.any(), found.argmax(), -1)
         elif points is not None and jnp.issubdtype(action.dtype, jnp.floating):
             action = jnp.abs(jnp.reshape(points, (self.num_actions, -1)) - action.ravel()).sum(1).argmin()
+        if action.size != 1:
+            raise ValueError(f"The policy gave an action of shape {action.shape}. Give one number.")
         return action.astype(jnp.int32).reshape(())
 
     @jax.jit
     def step(self, key: Array, state: State, action: Array) -> Transition:
         """One simulator step. A terminal state stays as it is and pays nothing."""
         live = self.live(state)
-        moved, reward = self.env.value.step(steady_key(key), self.unpack(state), action)
+        moved, reward = self.env.value.step(steady_key(key), self.unpack(state), self.own(action))
         state = jax.tree.map(lambda new, old: jnp.where(live, new, old), self._pack(moved), state)
         reward = jnp.where(live, jnp.asarray(reward, jnp.float32).reshape(()), 0)
         observation = self.observe(state)
-        fault = Fault.encode(live & ~all_finite(observation), ~jnp.isfinite(reward), action)
+        number = action if self.actions.single else jnp.int32(MAX_ACTIONS)
+        fault = Fault.encode(live & ~all_finite(observation), ~jnp.isfinite(reward), number)
         return Transition(state, observation, reward, self.live(state), fault)
 
     @property

@@ -88,6 +88,11 @@ def put(tree: T, index: Any, rows: PyTree) -> T:
     )
 
 
+def repeat(tree: T, count: int) -> T:
+    """`count` copies, along a new leading axis."""
+    return jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (count, *x.shape)), tree)
+
+
 def select(mask: Any, new: T, old: T) -> T:
     """The rows of `new` that `mask [B]` marks, and the others from `old`."""
     return jax.tree.map(lambda a, b: jax.numpy.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)

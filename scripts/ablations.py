@@ -14,8 +14,8 @@ import numpy as np
 import rvfs_envs
 import rvfs_jax as rvfs
 import study
-from rvfs_jax.adaptation import plans, rounds, subspace, verdict
-from rvfs_jax.adaptation.classes import Choice
+from rvfs_jax.driver import plans, rounds, subspace, verdict
+from rvfs_jax.driver.classes import Choice
 from suite import SUITE
 
 RULES = {

@@ -9,7 +9,7 @@ import numpy as np
 
 import rvfs_envs
 from rvfs_jax import Stacked
-from rvfs_jax.adaptation.base import Ledger
+from rvfs_jax.driver.base import Ledger
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.run import codec
 

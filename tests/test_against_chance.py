@@ -12,10 +12,10 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 import scales
-from rvfs_jax.adaptation import chance
-from rvfs_jax.adaptation.base import Info, Ledger, Status
-from rvfs_jax.adaptation.schedule import Chooser
+from rvfs_jax.auto import Chooser
 from rvfs_jax.cli import main
+from rvfs_jax.driver import chance
+from rvfs_jax.driver.base import Info, Ledger, Status
 from rvfs_jax.learners.stream.units import Moments
 
 KEY = jax.random.key(0)
@@ -93,7 +93,7 @@ class Ended:
 
     def outcome(self, state, ledger, sim):
         policy = rvfs.clone(KEY, sim, lambda obs, layer, legal=None: self.action, episodes=2)
-        return rvfs.adaptation.base.Outcome(policy, None, "", schedule=state["name"])
+        return rvfs.driver.base.Outcome(policy, None, "", schedule=state["name"])
 
 
 @pytest.mark.parametrize("winner", ["sweep", "stream"])

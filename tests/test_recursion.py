@@ -6,7 +6,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.adaptation.recursion import Recurser
+from rvfs_jax.driver.recursion import Recurser
 from small_envs import Counted, Tree, Wrapper
 from suite import SUITE
 

@@ -18,11 +18,11 @@ import numpy as np
 import pytest
 
 import rvfs_envs
-from rvfs_jax.adaptation.base import Status
-from rvfs_jax.adaptation.scoring import Score
 from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.simgolf import SimGolf
+from rvfs_jax.driver.base import Status
+from rvfs_jax.driver.scoring import Score
 from rvfs_jax.run import checkpoints, codec
 from rvfs_jax.run.folder import read_runs
 from rvfs_jax.run.storage import load

@@ -14,8 +14,8 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.adaptation import background
 from rvfs_jax.cli import main
+from rvfs_jax.driver import background
 from rvfs_jax.run import caches, checkpoints
 from test_run_folder import at_try, climb, contents, send
 from toy_algorithm import Bandits, HillClimb, assert_same_run

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 import rvfs_jax as rvfs
-from rvfs_jax.adaptation.base import Ledger
-from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.schedule import Chooser, beats_random_play
-from rvfs_jax.adaptation.stream import Stream
-from rvfs_jax.adaptation.sweep import Sweep
+from rvfs_jax.auto import Chooser, beats_random_play
+from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.plans import Settings
+from rvfs_jax.driver.stream import Stream
+from rvfs_jax.driver.sweep import Sweep
 
 KEY = jax.random.key(0)
 

@@ -23,8 +23,8 @@ from exbmdp_support import (
     problem,
     share_of_range,
 )
-from rvfs_jax.algorithms.simgolf_finite import FiniteSpace, best_chain
-from rvfs_jax.algorithms.simgolf_space import Allowance
+from rvfs_jax.learners.simgolf.finite import FiniteSpace, best_chain
+from rvfs_jax.learners.simgolf.space import Allowance
 
 KEY = jax.random.key(0, impl=paper_table.KEY_KIND)
 DECODED = rvfs.SimGolf.from_decoders(DECODERS, STATES)

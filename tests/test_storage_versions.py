@@ -13,7 +13,7 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 from data import regenerate, released
-from rvfs_jax.adaptation import inheritance, stream
+from rvfs_jax.driver import inheritance, stream
 from rvfs_jax.pytrees import by_name
 from rvfs_jax.run import checkpoints, folder
 

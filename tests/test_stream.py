@@ -13,8 +13,8 @@ from scipy import stats
 import rvfs_envs
 import rvfs_jax as rvfs
 import traps
-from rvfs_jax.adaptation.base import Ledger
 from rvfs_jax.cli import main
+from rvfs_jax.driver.base import Ledger
 from rvfs_jax.learners.stream.effort import Effort
 from rvfs_jax.policies import trunk
 from small_envs import Counted, Offers, Tree, Wrapper

@@ -7,8 +7,8 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.adaptation import pilot, subspace
-from rvfs_jax.adaptation.base import Ledger
+from rvfs_jax.driver import pilot, subspace
+from rvfs_jax.driver.base import Ledger
 from rvfs_jax.learners.sweep.pool import ENDED, NO_ROOM, Pool, Seen
 from rvfs_jax.protocol import Simulator
 from small_envs import Counted, Drift, Wrapper

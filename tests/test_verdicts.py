@@ -9,9 +9,9 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.adaptation import stream
-from rvfs_jax.adaptation.base import Ledger
-from rvfs_jax.adaptation.scoring import Score, pooled
+from rvfs_jax.driver import stream
+from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.scoring import Score, pooled
 from rvfs_jax.policies.base import Constant
 
 KEY = jax.random.key(0)

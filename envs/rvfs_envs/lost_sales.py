@@ -26,9 +26,10 @@ def demand_law() -> np.ndarray:
 class LostSales:
     """The state and the observation are the stock, then the three orders under way, oldest first."""
 
-    horizon: int = static()
+    horizon: int | None = static()
 
     num_actions = MOST_ORDERED + 1
+    can_continue = True
 
     @property
     def optimal_return(self) -> float | None:
@@ -42,7 +43,7 @@ class LostSales:
         demand = (jax.random.uniform(key, (), jnp.float32) >= below).sum(dtype=jnp.int32)
         left, short = jnp.maximum(state[0] - demand, 0), jnp.maximum(demand - state[0], 0)
         after = jnp.stack([left + state[1], state[2], state[3], jnp.asarray(action, jnp.int32)])
-        return after, -(HOLDING_COST * left + SHORTAGE_COST * short).astype(jnp.float32) / self.horizon
+        return after, -(HOLDING_COST * left + SHORTAGE_COST * short).astype(jnp.float32) / (self.horizon or 1)
 
     def observe(self, state: jax.Array) -> jax.Array:
         return state

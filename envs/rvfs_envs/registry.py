@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import craftax, file, gymnasium, gymnax, jumanji, pgx, xminigrid
+from rvfs_envs.adapters import brax, craftax, file, gymnasium, gymnax, jumanji, navix, pgx, xminigrid
 from rvfs_envs.block_mdp import block_mdp
+from rvfs_envs.continuing import without_end
+from rvfs_envs.criss_cross import criss_cross
 from rvfs_envs.deep_sea import deep_sea
+from rvfs_envs.dispatch import dispatch
 from rvfs_envs.exo_lock import exo_lock
 from rvfs_envs.image_lock import image_lock
 from rvfs_envs.knapsack import knapsack
@@ -17,6 +20,7 @@ from rvfs_envs.lost_sales import lost_sales
 from rvfs_envs.maze import maze
 from rvfs_envs.put import put
 from rvfs_envs.random_mdp import low_rank_mdp, random_mdp
+from rvfs_envs.replenish import replenish
 from rvfs_envs.rooms import rooms
 from rvfs_envs.walkers import walkers
 
@@ -31,6 +35,9 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "lost-sales": lost_sales,
     "put": put,
     "knapsack": knapsack,
+    "replenish": replenish,
+    "dispatch": dispatch,
+    "criss-cross": criss_cross,
     "random-mdp": random_mdp,
     "block-mdp": block_mdp,
     "low-rank-mdp": low_rank_mdp,
@@ -39,9 +46,14 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
 _ADAPTERS: dict[str, tuple[Callable[[str, int | None, dict[str, Any]], Any], str]] = {
     "gymnax": (gymnax.from_id, "A gymnax environment; arguments go to its constructor or its parameters."),
     "pgx": (pgx.from_id, "A one-player pgx game: 2048 or MinAtar. Give a horizon."),
-    "jumanji": (jumanji.from_id, "A jumanji environment with discrete or multi-discrete actions."),
-    "gymnasium": (gymnasium.from_id, "A Gymnasium environment, MiniGrid and ALE included, on the host."),
+    "jumanji": (jumanji.from_id, "A jumanji environment with discrete, multi-discrete or bounded actions."),
+    "gymnasium": (
+        gymnasium.from_id,
+        "A Gymnasium environment, MuJoCo, MiniGrid and ALE included, on the host.",
+    ),
     "xminigrid": (xminigrid.from_id, "An XLand-MiniGrid environment; arguments go to its parameters."),
+    "brax": (brax.from_id, "A brax environment; arguments go to its constructor."),
+    "navix": (navix.from_id, "A navix environment; arguments go to navix.make."),
     "craftax": (craftax.from_id, "Craftax or Craftax-Classic; arguments go to its parameters."),
 }
 
@@ -54,13 +66,14 @@ class Description(NamedTuple):
     arguments: dict[str, Any]  # each argument's default, the horizon first; empty for an adapter
 
 
-def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
+def make(name: str, /, horizon: int | None = None, *, continuing: bool = False, **args: Any) -> Any:
     """Build an environment. `describe()` lists the names and their arguments.
 
     Args:
         name: a built-in such as `lock`, or `gymnax:ID`, `pgx:ID`, `jumanji:ID`, `gymnasium:ID`,
-            `xminigrid:ID`, `craftax:ID` or `file.py:Name`.
+            `xminigrid:ID`, `craftax:ID`, `brax:ID`, `navix:ID` or `file.py:Name`.
         horizon: the steps in an episode; by default the environment's own.
+        continuing: ask for a task with no end, whose return is the long-run mean reward of a step.
         **args: the environment's arguments.
 
     Raises:
@@ -68,6 +81,10 @@ def make(name: str, /, horizon: int | None = None, **args: Any) -> Any:
     """
     if not isinstance(name, str):
         raise ValueError(f"An environment's name must be a string such as 'lock', got {name!r}.")
+    if check.flag("continuing", continuing):
+        if horizon is not None:
+            raise ValueError("A continuing task has no horizon. Leave one of the two out.")
+        return without_end(name, lambda horizon: make(name, horizon, **args))
     if horizon is not None:
         horizon = check.integer("horizon", horizon)
     if name in _BUILT_IN:

@@ -1,1 +1,1 @@
-"""The algorithms as users set them up. Each hands its work to `adaptation` and `learners`."""
+"""The algorithms as users set them up. Each hands its work to `driver` and `learners`."""

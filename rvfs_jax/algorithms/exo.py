@@ -6,10 +6,10 @@ import dataclasses
 import numbers
 from typing import Any
 
-from rvfs_jax.adaptation import migration
-from rvfs_jax.adaptation.base import Info, Ledger, Outcome
-from rvfs_jax.adaptation.boosting import Boosting, ExoState
 from rvfs_jax.checks import check_count
+from rvfs_jax.compat import migration
+from rvfs_jax.driver.base import Info, Ledger, Outcome
+from rvfs_jax.driver.boosting import Boosting, ExoState
 from rvfs_jax.members import Members
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.values.decoder import Decoder

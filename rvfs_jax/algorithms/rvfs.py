@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 
-from rvfs_jax.adaptation import migration
-from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, Status
-from rvfs_jax.adaptation.plans import Settings
-from rvfs_jax.adaptation.recursion import Recursive
-from rvfs_jax.adaptation.schedule import Chooser
-from rvfs_jax.adaptation.stream import Stream
-from rvfs_jax.adaptation.sweep import Sweep
+from rvfs_jax.auto import Chooser
 from rvfs_jax.checks import check_count
+from rvfs_jax.compat import migration
+from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
+from rvfs_jax.driver.plans import Settings
+from rvfs_jax.driver.recursion import Recursive
+from rvfs_jax.driver.stream import Stream
+from rvfs_jax.driver.sweep import Sweep
 from rvfs_jax.policies.base import PolicyClass
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.values.base import ValueClass
@@ -65,6 +65,8 @@ class RVFS:
     sees: Literal["state", "observation"] | None = None
     curve_points: int | None = None
 
+    takes_any_task: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
             raise ValueError(
@@ -114,15 +116,16 @@ class RVFS:
             curve_points=self.curve_points,
         )
 
-    def _runner(self, sim: Simulator, state: Any = None) -> Algorithm:
+    def _runner(self, sim: Simulator, state: Any = None) -> tuple[Any, Simulator]:
+        """The schedule, and the simulator as it takes it."""
         stream = self._stream()
         sweep = Sweep(self.values, self.policies, self._settings(sim))
         if self.schedule in ("stream", "recursive"):
-            return stream if self.schedule == "stream" else Recursive(sweep)
+            return (stream, sim) if self.schedule == "stream" else (Recursive(sweep), sim.listed())
         # A run that began as a plain sweep, as all of format 1's defaults did, resumes as one.
         if self.schedule or self._named() or (state is not None and "turn" not in state):
-            return sweep
-        return Chooser(dataclasses.replace(sweep, gives_way=True), stream)
+            return sweep, sim.listed()
+        return Chooser(dataclasses.replace(sweep, gives_way=True), stream), sim
 
     def _upgraded(self, state: Any, ledger: Ledger, sim: Simulator) -> Any:
         """Today's form of a state from a checkpoint of format 1."""
@@ -135,10 +138,12 @@ class RVFS:
         return migration.search(state, sweep, ledger, sim)
 
     def init(self, ledger: Ledger, sim: Simulator) -> Any:
-        return self._runner(sim).init(ledger, sim)
+        runner, sim = self._runner(sim)
+        return runner.init(ledger, sim)
 
-    def step(self, state: Any, ledger: Ledger, sim: Simulator) -> tuple[Any, Info]:
-        state, info = self._runner(sim, state).step(state, ledger, sim)
+    def step(self, state: Any, ledger: Ledger, sim: Simulator, baseline: Any = None) -> tuple[Any, Info]:
+        runner, sim = self._runner(sim, state)
+        state, info = runner.step(state, ledger, sim, *[baseline] * isinstance(runner, Stream | Chooser))
         if self.max_rounds and info.round is not None:
             state["scored"] = state.get("scored", 0) + 1
             if state["scored"] >= self.max_rounds and info.status is None:
@@ -147,4 +152,5 @@ class RVFS:
         return state, info
 
     def outcome(self, state: Any, ledger: Ledger, sim: Simulator) -> Outcome:
-        return self._runner(sim, state).outcome(state, ledger, sim)
+        runner, sim = self._runner(sim, state)
+        return runner.outcome(state, ledger, sim)

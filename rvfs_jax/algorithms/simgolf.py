@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from rvfs_jax.adaptation.base import Info, Ledger, Outcome, Status, untrained
-from rvfs_jax.adaptation.scoring import Score
-from rvfs_jax.algorithms import simgolf_kernels as kernels
-from rvfs_jax.algorithms.simgolf_decoders import DecodedSpace
-from rvfs_jax.algorithms.simgolf_finite import FiniteSpace
-from rvfs_jax.algorithms.simgolf_space import Allowance, Evidence, Optimist, VersionSpace
 from rvfs_jax.checks import check_count
+from rvfs_jax.driver.base import Info, Ledger, Outcome, Status, untrained
+from rvfs_jax.driver.scoring import Score
+from rvfs_jax.learners.simgolf import kernels
+from rvfs_jax.learners.simgolf.decoders import DecodedSpace
+from rvfs_jax.learners.simgolf.finite import FiniteSpace
+from rvfs_jax.learners.simgolf.space import Allowance, Evidence, Optimist, VersionSpace
 from rvfs_jax.members import Decoding, Members, as_members
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.mixture import Mixture

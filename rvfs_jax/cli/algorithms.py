@@ -16,8 +16,9 @@ from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.simgolf import SimGolf
 from rvfs_jax.cli.config import alternatives
 from rvfs_jax.cli.options import Count
+from rvfs_jax.driver.stream import Stream
 
-ALGORITHMS: dict[str, Any] = {"rvfs": RVFS, "exo": RVFSExo, "simgolf": SimGolf}
+ALGORITHMS: dict[str, Any] = {"rvfs": RVFS, "stream": Stream, "exo": RVFSExo, "simgolf": SimGolf}
 _FROM_ENV = ("decoders", "num_latents")
 _RENAMED = {"episodes": "exo_episodes"}  # settings whose own name `rvfs train` has a use for
 
@@ -44,7 +45,8 @@ def _scalar_fields(algorithm: str) -> dict[str, tuple[Any, str]]:
 
 def settings_of(algorithm: str) -> list[str]:
     """The options that this algorithm takes."""
-    return [*_scalar_fields(algorithm), *(("values", "policies") if algorithm == "rvfs" else ())]
+    also = ("values", "policies", *_scalar_fields("stream")) if algorithm == "rvfs" else ()
+    return list(dict.fromkeys([*_scalar_fields(algorithm), *also]))
 
 
 def flags() -> list[tuple[str, Any, Any]]:
@@ -54,7 +56,8 @@ def flags() -> list[tuple[str, Any, Any]]:
     for algorithm in ALGORITHMS:
         for name, (kind, text) in _scalar_fields(algorithm).items():
             kinds.setdefault(name, Count if kind is int else kind)
-            texts.setdefault(name, []).append(text)
+            if algorithm != "stream" or name not in texts:
+                texts.setdefault(name, []).append(text)
     return [
         (name, Annotated[kind | None, tyro.conf.arg(help=" ".join(texts[name]), help_behavior_hint="")], None)
         for name, kind in kinds.items()
@@ -73,6 +76,16 @@ def build(options: Any, env: Any, values_args: dict[str, Any]) -> Any:
     for setting, flag in _RENAMED.items():
         if flag in given:
             given[setting] = given.pop(flag)
+    if own := [flag for flag in given if name == "rvfs" and flag not in _scalar_fields("rvfs")]:
+        name, schedule = "stream", given.pop("schedule", "stream")  # A setting of the stream asks for it.
+        others = [flag for flag in (*given, *classes) if flag not in _scalar_fields(name)]
+        for flag in others + ["schedule"] * (schedule != "stream"):
+            flags_ = (f"--{x.replace('_', '-')}" for x in (own[0], flag))
+            raise ValueError(
+                "{} is a setting of the stream, which this {} rules out. Leave one out.".format(*flags_)
+            )
+    if name == "stream":
+        return Stream(**given)
     if name == "exo":
         return RVFSExo(*_decoders(env, "--algorithm exo"), **given)
     if name == "simgolf":

@@ -24,6 +24,8 @@ class Options:
     """A name from `rvfs envs`, or file.py:Name."""
     horizon: Count | None = None
     """The steps in an episode; by default the environment's own."""
+    continuing: bool = False
+    """Check the task with no end."""
     env_arg: Assignments = dataclasses.field(default_factory=list)
     """Arguments of the environment."""
 
@@ -31,15 +33,16 @@ class Options:
 def main(argv: Sequence[str]) -> int:
     chosen = options.parse(Options, "check", argv)
     with output.only_results_on_stdout():
-        env = options.make_env(chosen.env, chosen.horizon, options.assignments("--env-arg", chosen.env_arg))
+        args = options.assignments("--env-arg", chosen.env_arg)
+        env = options.make_env(chosen.env, chosen.horizon, {"continuing": chosen.continuing} | args)
         check_env(env)
         spec = observation_spec(jax.random.key(0), Simulator.of(env))
     optional = ("is_terminal", "legal_actions", "stationary", "host")
     print(f"{chosen.env} passes every check.")
     output.print_rows(
         [
-            ("horizon", str(env.horizon)),
-            ("actions", str(env.num_actions)),
+            ("horizon", str(env.horizon or "none: the task has no end")),
+            ("actions", str((kind := Simulator.of(env).actions).num_actions or kind)),
             ("observation", ", ".join(f"{dtype}{list(shape)}" for shape, dtype in spec)),
             ("optional members", ", ".join(name for name in optional if getattr(env, name, None)) or "none"),
         ]

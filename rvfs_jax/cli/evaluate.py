@@ -14,11 +14,14 @@ import tyro
 from rvfs_jax.checks import check_count
 from rvfs_jax.cli import options, output
 from rvfs_jax.cli.options import Assignments, Count
-from rvfs_jax.run import storage
+from rvfs_jax.driver.scoring import Score
 from rvfs_jax.run.evaluation import evaluate
 from rvfs_jax.run.files import to_json
-from rvfs_jax.run.final_score import EPISODES, for_evaluation, optimal_return
+from rvfs_jax.run.final_score import for_evaluation, optimal_return
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, StoredRun, read_runs
+from rvfs_jax.run.planning import lookahead
+
+_PLANNED_STEPS = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +30,12 @@ class Options:
 
     folder: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run folder, or a folder of seeds."""
-    episodes: Count = EPISODES
-    """How many episodes."""
+    episodes: Count | None = None
+    """How many episodes; by default 1000, or 32 runs of a task with no end."""
+    steps: Count | None = None
+    """How long each run lasts, for a task with no end; by default 20000, or 2000 with --lookahead."""
+    lookahead: Count | None = None
+    """Also score a planner that spends up to this many simulator steps on each decision."""
     seed: Count = 0
     """The random seed of the episodes."""
     best: bool = False
@@ -44,7 +51,8 @@ class Options:
 def _env(chosen: Options, run: StoredRun) -> Any:
     command, given = run.record["command"], options.assignments("--env-arg", chosen.env_arg)
     if chosen.env is not None:
-        return options.make_env(chosen.env, run.record["settings"]["horizon"], given)
+        horizon = run.record["settings"]["horizon"]
+        return options.make_env(chosen.env, horizon, {"continuing": horizon is None} | given)
     if command is None:
         raise ValueError(f"{run.path} was trained from Python, so it names no environment. Give --env.")
     stored = options.assignments(
@@ -57,15 +65,24 @@ def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, A
     path = run.path / (BEST_POLICY if chosen.best and (run.path / BEST_POLICY).exists() else POLICY)
     if not path.exists():
         raise ValueError(f"{run.path} has no policy yet. Let the run finish, or continue it with --resume.")
-    policy = storage.load(path, like=env)  # The environment supplies the decoders, where there are any.
+    policy = options.load_policy(path, env)
     # A ledger folds in numbers from 1 up, so these are none of training's episodes, whatever the seed.
     key = options.make_key(chosen.seed, run.record["settings"]["key_kind"])
     key = jax.random.fold_in(key, np.uint32(2**32 - 1 - index))
-    score = evaluate(key, for_evaluation(env), policy, chosen.episodes)
+    env, planned = for_evaluation(env), {}
+    # A planner's run costs its steps at every decision, so by default it is shorter.
+    steps = chosen.steps or (_PLANNED_STEPS if chosen.lookahead and env.horizon is None else None)
+    score = evaluate(key, env, policy, chosen.episodes, steps=steps)
+    if chosen.lookahead is not None:  # on the same episodes
+        planner = evaluate(key, env, lookahead(env, policy, chosen.lookahead), chosen.episodes, steps=steps)
+        assert planner.returns is not None
+        for name, one in (("lookahead", planner), ("gain", Score.of(planner.returns - score.returns))):
+            planned |= {f"{name}_return_mean": one.mean, f"{name}_return_stderr": one.stderr}
     return {
         "return_mean": score.mean,
         "return_stderr": score.stderr,
         "episodes": score.episodes,
+        **planned,
         "optimal_return": optimal_return(env),
         **{name: (run.result or {}).get(name) for name in ("status", "simulator_steps")},
         "run_dir": run.path,
@@ -74,7 +91,10 @@ def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, A
 
 def main(argv: Sequence[str]) -> int:
     chosen = options.parse(Options, "evaluate", argv)
-    check_count("--episodes", chosen.episodes, least=2)
+    check_count("--episodes", 2 if chosen.episodes is None else chosen.episodes, least=2)
+    for flag in ("steps", "lookahead"):
+        if getattr(chosen, flag) is not None:
+            check_count(f"--{flag}", getattr(chosen, flag))
     runs = read_runs(chosen.folder)
     with output.only_results_on_stdout():
         envs: dict[str, Any] = {}  # Seeds that share an environment share its compilation.
@@ -92,5 +112,10 @@ def main(argv: Sequence[str]) -> int:
         print(to_json(summary))
     else:
         rows = [(run["run_dir"].name, output.returns_text(run)) for run in summary.get("runs", ())]
-        output.print_rows([*rows, ("return", output.returns_text(summary))])
+        rows += [("return", output.returns_text(summary))]
+        for score in scores if chosen.lookahead else ():
+            text = "{lookahead_return_mean:.6g} +/- {lookahead_return_stderr:.2g}, "
+            text += "a gain of {gain_return_mean:.4g} +/- {gain_return_stderr:.2g}"
+            rows += [("lookahead" + f", {score['run_dir'].name}" * (len(scores) > 1), text.format(**score))]
+        output.print_rows(rows)
     return 0

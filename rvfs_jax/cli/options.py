@@ -15,8 +15,12 @@ import tyro
 from jax import Array
 
 import rvfs_envs
+from rvfs_envs.adapters.file import member_of
 from rvfs_jax.checks import check_count, check_shapes
 from rvfs_jax.cli.config import alternatives
+from rvfs_jax.run import storage
+from rvfs_jax.run.files import read_json
+from rvfs_jax.run.folder import RECORD
 
 T = TypeVar("T")
 
@@ -88,6 +92,25 @@ def make_env(name: str, horizon: int | None, args: dict[str, Any]) -> Any:
     if horizon is not None and args.get("horizon", horizon) != horizon:
         raise ValueError(f"The horizon is given as both {horizon} and {args['horizon']}. Give it once.")
     return rvfs_envs.make(name, args.pop("horizon", horizon), **args)
+
+
+def make_baseline(name: str, env: Any) -> Any:
+    """A rule as `file.py:name`, or a stored policy."""
+    path, _, member = name.rpartition(":")
+    if path.endswith(".py"):
+        return member_of(path, member)
+    if name.endswith(".py"):
+        raise ValueError(f"Name the rule inside the file, as in --baseline {name}:rule.")
+    return load_policy(Path(name), env)
+
+
+def load_policy(path: Path, env: Any) -> Any:
+    """The environment supplies any decoders, and the run's own command a rule that it gave back."""
+    record = (path if path.is_dir() else path.parent) / RECORD
+    command = read_json(record, ("command",))["command"] if record.is_file() else None
+    if storage.holds_rule(path) and (baseline := (command or {}).get("baseline")):
+        return storage.load(path, like=make_baseline(baseline, env))
+    return storage.load(path, like=env)
 
 
 def anchored(name: str) -> str:

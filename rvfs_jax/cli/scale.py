@@ -107,6 +107,7 @@ def main(argv: Sequence[str]) -> int:
             devices=chosen.devices,
             memory=train.memory_of(chosen),
             checkpoint_seconds=chosen.checkpoint_seconds,
+            baseline=train.baseline_of(chosen, points[0].env),
         )
     print(to_json(study.summary()) if chosen.json else study)
     if chosen.out is not None:

@@ -14,11 +14,11 @@ from typing import Annotated, Any, Literal
 import jax
 import tyro
 
-from rvfs_jax.adaptation.base import Status
-from rvfs_jax.adaptation.chance import verdict_among
 from rvfs_jax.checks import check_count
 from rvfs_jax.cli import FAILED, INTERRUPTED, algorithms, config, options, output
 from rvfs_jax.cli.options import Assignments, Count
+from rvfs_jax.driver.base import Status
+from rvfs_jax.driver.chance import verdict_among
 from rvfs_jax.run import training
 from rvfs_jax.run.devices import is_leader
 from rvfs_jax.run.files import to_json
@@ -35,6 +35,10 @@ class Options:
     """A name from `rvfs envs`, such as lock, gymnax:DeepSea-bsuite or file.py:Name."""
     horizon: Count | None = None
     """The steps in an episode; by default the environment's own."""
+    continuing: bool = False
+    """Run the task with no end, for the long-run mean reward of a step."""
+    baseline: str | None = None
+    """A rule as file.py:name, or a run folder or policy file: start from it, and return nothing worse."""
     env_arg: Assignments = dataclasses.field(default_factory=list)
     """Arguments of the environment."""
     seed: Count = 0
@@ -71,8 +75,8 @@ class Options:
     """The least time between checkpoints."""
     key_kind: Literal["threefry2x32", "philox4x32"] | None = None
     """The random generator; by default philox4x32 on one CPU device if the environment takes it."""
-    algorithm: Literal["rvfs", "exo", "simgolf"] = "rvfs"
-    """exo and simgolf take their decoders from the environment."""
+    algorithm: Literal["rvfs", "stream", "exo", "simgolf"] = "rvfs"
+    """A setting of the stream alone implies stream. exo and simgolf take their decoders from the environment."""
     values: Literal["linear", "nearest", "neural", "decoder"] | None = None
     """The value class of rvfs; by default a pilot chooses."""
     values_arg: Assignments = dataclasses.field(default_factory=list)
@@ -106,9 +110,19 @@ def parse(base: type[Options], command: str, argv: Sequence[str]) -> Any:
     return chosen
 
 
+def _env_args(chosen: Options) -> dict[str, Any]:
+    return options.assignments("--env-arg", chosen.env_arg) | (
+        {"continuing": True} if chosen.continuing else {}
+    )
+
+
+def baseline_of(chosen: Options, env: Any) -> Any:
+    return None if chosen.baseline is None else options.make_baseline(chosen.baseline, env)
+
+
 def env_of(chosen: Options) -> Any:
     assert chosen.env is not None
-    return options.make_env(chosen.env, chosen.horizon, options.assignments("--env-arg", chosen.env_arg))
+    return options.make_env(chosen.env, chosen.horizon, _env_args(chosen))
 
 
 def algorithm_of(chosen: Options, env: Any) -> Any:
@@ -122,10 +136,14 @@ def memory_of(chosen: Options) -> int | None:
 def command_of(chosen: Options) -> dict[str, Any]:
     """What a run folder keeps, so that the environment can be built again."""
     assert chosen.env is not None
-    args = options.assignments("--env-arg", chosen.env_arg)
+    args = _env_args(chosen)
     horizon = args.pop("horizon", chosen.horizon)
     texts = {name: repr(value) for name, value in args.items()}
-    return {"env": options.anchored(chosen.env), "env_args": texts, "horizon": horizon}
+    command = {"env": options.anchored(chosen.env), "env_args": texts, "horizon": horizon}
+    if chosen.baseline is not None:
+        stored = Path(chosen.baseline)
+        command["baseline"] = str(stored.resolve()) if stored.exists() else options.anchored(chosen.baseline)
+    return command
 
 
 def _join_cluster(chosen: Options) -> None:
@@ -167,11 +185,12 @@ def main(argv: Sequence[str]) -> int:
             scores="policy" if chosen.out is None else "both",
             episodes=chosen.episodes,
             commands=[{**command, "seed": seed} for seed in seeds],
+            baseline=baseline_of(chosen, env),
         )
         seconds = time.perf_counter() - started
         shared = {
             "env": chosen.env,
-            "horizon": int(env.horizon),
+            "horizon": env.horizon and int(env.horizon),
             "algorithm": chosen.algorithm,
             "optimal_return": optimal_return(env),
             "key_kind": str(jax.random.key_impl(keys[0])),
@@ -216,7 +235,9 @@ def _print(summary: dict[str, Any]) -> None:
         (
             f"seed {run['seed']}",
             f"{run['return_mean']:.6g} +/- {run['return_stderr']:.2g}, "
-            f"{run['simulator_steps']:,} steps, {run['status']}",
+            f"{run['simulator_steps']:,} steps, {run['status']}"
+            + ", the baseline"
+            * (run.get("improved") is False),
         )
         for run in summary.get("runs", ())
     ]
@@ -231,6 +252,7 @@ def _print(summary: dict[str, Any]) -> None:
     rows += [("return", output.returns_text(summary))]
     for label, prefix, run in (
         ("planner", "planner", summary),
+        ("baseline", "baseline", summary.get("runs", [summary])[0]),
         ("random play", "random", summary.get("runs", [summary])[0]),
     ):
         if run.get(f"{prefix}_episodes"):

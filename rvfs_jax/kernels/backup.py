@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -10,8 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.checks import check_key
+from rvfs_jax.kernels.keys import fork
 from rvfs_jax.protocol import Environment, Observation, Simulator, State, Transition, as_arrays
-from rvfs_jax.pytrees import nbytes
+from rvfs_jax.pytrees import nbytes, repeat
 
 _CHUNK_BYTES = 1 << 26
 """`backup` holds no more than this of draws at once."""
@@ -32,7 +34,7 @@ def draw(
         key: the random key.
         env: the environment.
         states: `[B, ...]` states that `init` or `step` returned.
-        actions: `[B]` integers.
+        actions: `[B, ...]`, as `step` takes them.
         num_samples: the draws for each pair. The call costs `B * num_samples` simulator steps.
 
     Returns:
@@ -45,15 +47,14 @@ def draw(
     (2, 5)
     """
     _check(key, num_samples)
-    actions = jnp.asarray(actions, jnp.int32)
-    keys = jax.random.split(key, (len(actions), num_samples))
-    return jax.vmap(jax.vmap(Simulator.of(env).step, (0, None, None)))(keys, as_arrays(states), actions)
+    streams = jnp.arange(len(actions) * num_samples, dtype=jnp.int32).reshape(len(actions), num_samples)
+    return draw_shared(key, env, states, actions, streams)
 
 
 def draw_shared(
     key: Array, env: Environment | Simulator, states: State, actions: Array, streams: Array
 ) -> Transition:
-    """One draw from each pair, in which rows of the same stream share their random numbers.
+    """Draws in which rows of the same stream share their random numbers. Every learner steps through this.
 
     Each row alone is a fair draw. Two actions from one state on one stream meet the same luck, so noise
     that actions do not touch cancels from the difference of their backups.
@@ -62,8 +63,8 @@ def draw_shared(
         key: the random key.
         env: the environment.
         states: `[B, ...]` states that `init` or `step` returned.
-        actions: `[B]` integers.
-        streams: `[B]` integers from 0 to `B - 1`. The call costs `B` simulator steps.
+        actions: `[B, ...]`, as `step` takes them.
+        streams: `[B]` integers, or `[B, n]` for `n` draws of each pair. Each costs one simulator step.
 
     >>> import jax, jax.numpy as jnp, rvfs_envs
     >>> env, key = rvfs_envs.make("lost-sales"), jax.random.key(0)
@@ -74,8 +75,9 @@ def draw_shared(
     """
     check_key(key)
     sim = Simulator.of(env)
-    keys = jax.random.split(key, len(actions))[streams]
-    return sim.map(sim.step, keys, as_arrays(states), jnp.asarray(actions, jnp.int32))
+    step = sim.step if jnp.ndim(streams) == 1 else jax.vmap(sim.step, (0, None, None))
+    keys = fork(key, jnp.asarray(streams))
+    return sim.map(step, keys, as_arrays(states), jnp.asarray(actions, sim.actions.dtype))
 
 
 def draw_actions(
@@ -86,15 +88,19 @@ def draw_actions(
     state = as_arrays(state)
     legal = sim.legal(state)
     actions = jnp.where(legal, jnp.arange(sim.num_actions), jnp.argmax(legal)).astype(jnp.int32)
-    keys = jax.random.split(key, (sim.num_actions, num_samples))
-    keys = keys[jnp.zeros_like(actions)] if shared_key else keys
-    return jax.vmap(jax.vmap(sim.step, (0, None, None)), (0, None, 0))(keys, state, actions), legal
+    streams = jnp.arange(num_samples) + num_samples * (not shared_key) * jnp.arange(sim.num_actions)[:, None]
+    alone = dataclasses.replace(sim, mesh=None)  # Devices share batches of states, not one state's actions.
+    return draw_shared(key, alone, repeat(state, sim.num_actions), actions, streams), legal
+
+
+def backed_up(moved: Transition, value_fn: Callable[[Observation], ArrayLike]) -> Array:
+    """`r + V(x')` for one draw. A terminal `x'` is worth 0."""
+    return moved.reward + jnp.where(moved.live, jnp.reshape(value_fn(moved.observation), ()), 0)
 
 
 def mean_backup(draws: Transition, legal: Array, value_fn: Callable[[Observation], ArrayLike]) -> Array:
     """The backup `[A]` of `value_fn` over the result of `draw_actions`."""
-    values = jax.vmap(jax.vmap(lambda x: jnp.reshape(value_fn(x), ())))(draws.observation)
-    return jnp.where(legal, (draws.reward + jnp.where(draws.live, values, 0)).mean(1), -jnp.inf)
+    return jnp.where(legal, jax.vmap(jax.vmap(lambda x: backed_up(x, value_fn)))(draws).mean(1), -jnp.inf)
 
 
 def backup(
@@ -117,7 +123,7 @@ def backup(
         num_samples: the draws for each action. The call costs `A * num_samples` simulator steps.
 
     Returns:
-        `[A]` estimates, `-inf` for an illegal action.
+        `[A]` estimates, `-inf` for an illegal action. Actions with parts are listed in row-major order.
 
     >>> import jax, rvfs_envs
     >>> env, key = rvfs_envs.make("lock", horizon=1), jax.random.key(0)
@@ -125,7 +131,7 @@ def backup(
     1.0
     """
     _check(key, num_samples)
-    sim, state = Simulator.of(env), as_arrays(state)
+    sim, state = Simulator.of(env).listed(needs_horizon=False), as_arrays(state)
     each = sim.num_actions * nbytes(jax.eval_shape(sim.step, key, state, jnp.int32(0)))
     size = max(_CHUNK_BYTES // each, 1)
     if num_samples <= size:

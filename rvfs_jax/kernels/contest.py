@@ -146,14 +146,13 @@ def contest(
     *,
     least: ArrayLike,
     most: ArrayLike,
-    tolerance: ArrayLike,
     chunk: int,
     rounding: Rounding | None = None,
     valuing: ArrayLike | None = None,
 ) -> tuple[Contest, StepCount]:
     """Bring every action to `least` draws, then double those of the contenders, up to `most`.
 
-    Actions share their random numbers. A state is settled once its expected loss is within `tolerance`
+    Actions share their random numbers. A state is settled once no rival is within noise of the leader
     or, under rounding, once noise can no longer move a near-tie into another bin.
 
     Args:
@@ -161,7 +160,7 @@ def contest(
         backups: what is known already, with the same number of draws for every pair.
         value: `(transition, params)` to `r + V(x')`.
         params: arrays for `value`.
-        least, most, tolerance: scalars, which may be traced.
+        least, most: scalars, which may be traced.
         rounding: how the planner rounds, if it does.
         valuing: value each winner on this many draws of its own. The largest of noisy means is too large.
     """
@@ -198,7 +197,7 @@ def contest(
 
         level += draws
         running = wanted & (now.gaps <= _OUT * now.gap_errors + size) & (2 * level <= most)
-        unsettled = expected_loss(now.gaps, now.gap_errors) > tolerance
+        unsettled = expected_loss(now.gaps, now.gap_errors) > 0
         if rounding is not None:
             unsettled = jnp.where(size > 0, now.in_doubt(rounding), unsettled)
         running &= ((running & (now.gap_errors > 0)).any(1) & unsettled)[:, None]

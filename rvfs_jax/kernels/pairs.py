@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvfs_jax.kernels.keys import fork
+from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.protocol import Fault, Simulator, State
 from rvfs_jax.pytrees import PyTree, T, take
 
@@ -31,9 +31,9 @@ class StepCount(NamedTuple):
     glimpse: Array  # of the state from which the fault came
 
     @staticmethod
-    def up_to(limit: int) -> StepCount:
+    def up_to(limit: ArrayLike) -> StepCount:
         zero, blank = np.int32(0), np.zeros(Fault.SHOWN + 1, np.float32)
-        return StepCount(zero, np.int32(min(limit, MOST_STEPS)), np.False_, zero, zero, blank)  # type: ignore[arg-type]
+        return StepCount(zero, jnp.asarray(limit, jnp.int32), np.False_, zero, zero, blank)  # type: ignore[arg-type]
 
     def affords(self, share: float, draws: ArrayLike) -> Array:
         """How many times this share of the steps left pays for `draws`."""
@@ -93,10 +93,6 @@ def draw_pairs(
     needed = (size * jnp.minimum(draws, MOST_STEPS // jnp.maximum(size, 1)) + chunk - 1) // chunk
     chunks = jnp.minimum(needed, (count.limit - count.steps) // chunk)
 
-    def one(stream: Array, state: State, action: Array, *params: PyTree) -> tuple[PyTree, Array]:
-        moved = sim.step(fork(key, stream), state, action)
-        return read(moved, *params), moved.fault
-
     def source(pair: Array, number: Array) -> State:
         row = jax.lax.div(pair, np.int32(sim.num_actions))
         return take(states, (row, number % alike) if alike else row)
@@ -106,7 +102,8 @@ def draw_pairs(
         number, pair = jax.lax.div(items, size), pairs[jax.lax.rem(items, size)]
         action = jax.lax.rem(pair, np.int32(sim.num_actions))
         stream = number * wanted.size + (pair - action if shared_key else pair)
-        seen, faults = sim.map(one, stream, source(pair, number), action, shared=params)
+        moved = draw_shared(key, sim, source(pair, number), action, stream)
+        seen, faults = sim.map(read, moved, shared=params), moved.fault
         worst = jnp.stack([faults, pair, number])[:, faults.argmax()]
         return gather(carry[0], pair, number, seen), jnp.where(carry[1][0] > 0, carry[1], worst)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +13,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvfs_jax.checks import check_key
+from rvfs_jax.checks import check_count, check_key
+from rvfs_jax.features import flatten
+from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, Transition, as_arrays
-from rvfs_jax.pytrees import Bundle, take
+from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays
+from rvfs_jax.pytrees import Bundle, put, repeat, select, take
 
 
 class Trajectory(NamedTuple):
@@ -22,7 +26,7 @@ class Trajectory(NamedTuple):
 
     states: State  # [H, ...]
     observations: Observation  # [H, ...]
-    actions: Array  # [H] int32
+    actions: Array  # [H, ...], as `step` takes them
     rewards: Array  # [H] float32, 0 where not live
     live: Array  # [H] bool: the episode has begun and has not ended
 
@@ -30,37 +34,121 @@ class Trajectory(NamedTuple):
 class Episodes(NamedTuple):
     """A batch of episodes."""
 
-    returns: Array  # [B] float32
-    layers: Array  # []: the layers stepped, each at a cost of B steps; fewer than H if all ended early
-    faults: Array  # [H] int32
-    states: State  # [H, kept, ...]
-    live: Array  # [H, kept] bool
-    breach: Array  # [] int32, the worst choice in a live state: 0 legal, 1 masked, 2 out of range
+    returns: Array  # [B] float32; with no end, the mean reward after the run's first quarter
     residues: Array  # [B] float32: what rounding took from each return
-    glimpses: Array  # [H, ...]: of the state with the layer's worst fault
+    layers: Array  # []: the layer reached, at a cost of B steps for each; less than H if all ended early
+    last: State  # [B, ...]
+    kept: Trajectory  # [H, kept, ...], with no observations
+    breach: Array  # [] int32, the worst choice in a live state: see `Actions.breach`
+    fault: tuple[Array, Array, Array]  # the first one's code, layer and glimpse
+    travel: Array | None  # [2, B, n], with no end: how far each reading is from its first, early and late
 
     def totals(self) -> np.ndarray:
         """On the host: the returns `[B]` with all their digits, or the error of a fault."""
-        Fault.check_layers(self.faults, self.glimpses)
+        Fault.check(self.fault[0], int(self.fault[1]), self.fault[2])
         return np.asarray(self.returns, np.float64) + np.nan_to_num(np.asarray(self.residues))
 
 
-def _member(key: Array, policy: Any) -> Any:
-    return policy.for_episode(key) if hasattr(policy, "for_episode") else policy
+def ask(rule: Any, endless: bool, observation: Observation, layer: Array, mask: Any) -> Any:
+    """What a policy or a rule does. Where the task has no end, it need take neither a layer nor a mask."""
+    if not endless:
+        return rule(observation, layer, mask)
+    signature = inspect.signature(rule).parameters
+    names = list(signature)[1:]
+    if len(names) > 1 or any(x.kind is x.VAR_POSITIONAL for x in signature.values()):
+        return rule(observation, layer, mask)
+    if names in (["legal"], ["mask"]):
+        return rule(observation, **{names[0]: mask})
+    return rule(observation, *[layer] * len(names))
 
 
-def _move(key: Array, sim: Simulator, policy: Any, state: State, layer: Array) -> tuple[Array, Transition]:
+def act(key: Array, member: Array, sim: Simulator, policy: Any, state: State, layer: Array) -> Array:
+    """The action of anything that can play. `member` is the key by which a mixture picks one."""
+    policy = policy.for_episode(member) if hasattr(policy, "for_episode") else policy
     if getattr(policy, "uses_simulator", False):
-        key, planning = jax.random.split(key)  # The move is a draw of its own, so no planner picks its luck.
-        action = policy(planning, sim.unpack(state), layer)
-    else:
-        action = policy(sim.observe(state), layer, sim.legal(state))
-    action = sim.index_of(action)
-    return action, sim.step(key, state, action)
+        return sim.index_of(policy(key, sim.unpack(state), layer))
+    return sim.index_of(ask(policy, sim.endless, sim.observe(state), layer, sim.mask(state)))
+
+
+def unroll(
+    key: Array,
+    sim: Simulator,
+    policy: Any,
+    states: State,
+    streams: Array,
+    layers: tuple[ArrayLike, ArrayLike],
+    kept: int = 0,
+    stops_early: bool = True,
+    discount: ArrayLike | None = None,
+) -> Episodes:
+    """Play on from `[B]` states, between two layers. Rows of one stream meet the same luck.
+
+    Where the task has no end, a run that meets a terminal state goes on from a fresh start. With a
+    `discount`, returns are discounted sums, whether or not the task has an end.
+    """
+    choosing, planning, moving, starting = forks(key, 4)  # The move is apart, so no planner sees its luck.
+    members, batch, long_run = fork(choosing, streams), len(streams), sim.endless and discount is None
+    first, until = (jnp.asarray(x, jnp.int32) for x in layers)
+
+    def readings(observation: Observation, reward: Array) -> Array:
+        return jnp.append(flatten(observation, sketch=True), reward)
+
+    def step(carry: tuple[Episodes, Array, Any]) -> tuple[Episodes, Array, Any]:
+        (done, live, origin), h = carry, carry[0].layers
+
+        def choose(key: Array, member: Array, state: State) -> tuple[Array, Array]:
+            action = act(key, member, sim, policy, state, h)
+            return action, sim.actions.breach(action, sim.legal(state), sim.bounds)
+
+        actions, breaches = sim.map(choose, fork(fork(planning, h), streams), members, done.last)
+        moved = draw_shared(fork(moving, h), sim, done.last, actions, streams)
+        paid, after, travel = moved.reward, moved.state, done.travel
+        if discount is not None:
+            paid *= jnp.asarray(discount, jnp.float32) ** (h - first).astype(jnp.float32)
+        if long_run:
+            paid *= (h >= until // 4) / (until - until // 4).astype(jnp.float32)
+            now = jax.vmap(readings)(moved.observation, moved.reward)
+            origin, quarter = jnp.where(h == first, now, origin), h // jnp.maximum(until // 4, 1)
+            travel += (quarter == np.array([1, 3]))[:, None, None] * jnp.abs(now - origin)
+        if sim.endless:
+            after = jax.lax.cond(
+                moved.live.all(),
+                lambda: after,
+                lambda: select(moved.live, after, jax.vmap(sim.init)(fork(fork(starting, h), streams))),
+            )
+        returns = done.returns + paid
+        added = returns - done.returns  # Knuth's two-sum gives the rounding error exactly.
+        residues = done.residues + ((done.returns - (returns - added)) + (paid - added))
+        row = take(Trajectory(done.last, None, actions, moved.reward, live), slice(kept))
+        fault = moved.fault.max(), h, sim.glimpse(take(done.last, moved.fault.argmax()))
+        fault = jax.tree.map(lambda new, old: jnp.where(done.fault[0] > 0, old, new), fault, done.fault)
+        breach = jnp.maximum(done.breach, (breaches * live).max()).astype(jnp.int32)
+        rows = put(done.kept, h, row) if kept else done.kept
+        done = Episodes(returns, residues, h + 1, after, rows, breach, fault, travel)
+        return done, moved.live | sim.endless, origin
+
+    zeros, none = jnp.zeros(batch, jnp.float32), jnp.int32(0)
+    row = Trajectory(states, None, repeat(sim.actions.blank(), batch), zeros, zeros > 0)
+    origin = jax.vmap(lambda x: readings(sim.observe(x), zeros[0]))(states) if long_run else None
+    fault = none, none, jnp.zeros(Fault.SHOWN + 1, jnp.float32)
+    travel = None if origin is None else repeat(jnp.zeros_like(origin), 2)
+    rows = repeat(take(row, slice(kept)), sim.horizon)
+    blank = Episodes(zeros, zeros, first, states, rows, none, fault, travel)
+
+    def goes_on(carry: tuple[Episodes, Array, Any]) -> Array:
+        # Under `vmap`, a loop that ends alike for all is far cheaper.
+        return (carry[0].layers < until) & (carry[1].any() if stops_early else True)
+
+    return jax.lax.while_loop(goes_on, step, (blank, jax.vmap(sim.live)(states), origin))[0]
 
 
 def rollout(
-    key: Array, env: Environment | Simulator, policy: Any, state: State | None = None, layer: ArrayLike = 0
+    key: Array,
+    env: Environment | Simulator,
+    policy: Any,
+    state: State | None = None,
+    layer: ArrayLike = 0,
+    steps: int = 1000,
 ) -> Trajectory:
     """Run one episode: `a_h = policy(x_h, h)`, `(x_{h+1}, r_h) ~ T(. | x_h, a_h)` for `h = layer .. H-1`.
 
@@ -70,6 +158,7 @@ def rollout(
         policy: a function `(obs, layer, legal)`, a mixture or a planner.
         state: where to start; by default a fresh start state.
         layer: the layer of `state`. It may be traced.
+        steps: `H`, if the task has no end.
 
     Returns:
         A `Trajectory` of `H` rows, whose return is `rewards.sum()`. The call costs `H - layer` simulator
@@ -81,66 +170,18 @@ def rollout(
     (4,)
     """
     check_key(key)
-    sim = Simulator.of(env)
-    starting, choosing, moving = jax.random.split(key, 3)
-    state = sim.init(starting) if state is None else as_arrays(state)
-    policy = _member(choosing, policy)
-
-    def step(h: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-        state, rows = carry
-        action, moved = _move(jax.random.fold_in(moving, h), sim, policy, state, h)
-        row = (state, action, moved.reward, sim.live(state))
-        return moved.state, jax.tree.map(lambda all_, one: all_.at[h].set(one), rows, row)
-
-    blank = (state, jnp.int32(0), jnp.float32(0), jnp.array(False))
-    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (sim.horizon, *x.shape)), blank)
-    first = jnp.asarray(layer, jnp.int32)
-    _, (states, actions, rewards, live) = jax.lax.fori_loop(
-        first, jnp.int32(sim.horizon), step, (state, rows)
-    )
-    return Trajectory(states, jax.vmap(sim.observe)(states), actions, rewards, live)
+    check_count("steps", steps)
+    sim, (starting, playing) = dataclasses.replace(Simulator.of(env).lasting(steps), mesh=None), forks(key, 2)
+    states = repeat(sim.init(starting) if state is None else as_arrays(state), 1)
+    played = unroll(playing, sim, policy, states, jnp.arange(1), (layer, sim.horizon), 1, stops_early=False)
+    rows = take(played.kept, np.s_[:, 0])
+    return rows._replace(observations=jax.vmap(sim.observe)(rows.states))
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "kept"))
 def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0) -> Episodes:
-    """Run `batch` episodes side by side until all have ended, and keep the states of the first `kept`."""
-    starting, choosing, moving = forks(key, 3)
-    members, states = forks(choosing, batch), jax.vmap(sim.init)(forks(starting, batch))
-
-    def step(carry: tuple[State, Array, Episodes]) -> tuple[State, Array, Episodes]:
-        states, live, done = carry
-        h = done.layers
-
-        def move(key: Array, member: Array, state: State) -> tuple[Transition, Array]:
-            action, moved = _move(key, sim, _member(member, policy.value), state, h)
-            breach = jnp.where((action < 0) | (action >= sim.num_actions), 2, ~sim.legal(state)[action])
-            return moved._replace(observation=None), breach.astype(jnp.int32)
-
-        moved, breaches = sim.map(move, forks(fork(moving, h), batch), members, states)
-        seen, alive = jax.tree.map(
-            lambda all_, x: all_.at[h].set(x[:kept]), (done.states, done.live), (states, live)
-        )
-        faults = done.faults.at[h].set(moved.fault.max())
-        breach = jnp.maximum(done.breach, (breaches * live).max())
-        glimpses = done.glimpses.at[h].set(sim.glimpse(take(states, moved.fault.argmax())))
-        returns = done.returns + moved.reward
-        added = returns - done.returns  # Knuth's two-sum gives the rounding error exactly.
-        residues = done.residues + ((done.returns - (returns - added)) + (moved.reward - added))
-        return (
-            moved.state,
-            moved.live,
-            Episodes(returns, h + 1, faults, seen, alive, breach, residues, glimpses),
-        )
-
-    blank = Episodes(
-        jnp.zeros(batch, jnp.float32),
-        jnp.int32(0),
-        jnp.zeros(sim.horizon, jnp.int32),
-        jax.tree.map(lambda x: jnp.broadcast_to(x[:kept], (sim.horizon, kept, *x.shape[1:])), states),
-        jnp.zeros((sim.horizon, kept), bool),
-        jnp.int32(0),
-        jnp.zeros(batch, jnp.float32),
-        jnp.zeros((sim.horizon, Fault.SHOWN + 1), jnp.float32),
-    )
-    first = (states, jax.vmap(sim.live)(states), blank)
-    return jax.lax.while_loop(lambda c: (c[2].layers < sim.horizon) & c[1].any(), step, first)[2]
+    """Run `batch` fresh episodes side by side until all have ended, and keep the rows of the first `kept`."""
+    starting, playing = forks(key, 2)
+    states = jax.vmap(sim.init)(forks(starting, batch))
+    played = unroll(playing, sim, policy.value, states, jnp.arange(batch), (0, sim.horizon), kept)
+    return played._replace(last=None)

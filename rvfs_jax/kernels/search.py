@@ -13,17 +13,26 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.checks import check_choice, check_count, check_key
+from rvfs_jax.features import fingerprint
+from rvfs_jax.kernels import sampling
+from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.kernels.novelty import Coordinates, Novelty
 from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays, steady_key
-from rvfs_jax.pytrees import T, put, take
+from rvfs_jax.pytrees import put, repeat, take
 
 Guide = Callable[[Observation, Array, Array], tuple[ArrayLike, ArrayLike]]
-"""From an observation, its layer and its mask to a value and an actor's logits `[A]`."""
+"""From an observation, its layer and its mask to a value and an actor's logits `[A]`.
+
+For parts, masks and logits lie end to end. For real actions, see `kernels.sampling`.
+"""
 
 Sees = Literal["state", "observation"]
 
 BATCH, _REPLAYS = 16, 4
 """The draws that are made at a time, and the draws of each step when a path is replayed."""
+
+_OFFERED = 16
+"""Where actions have parts or are real, each state offers this many, drawn from the guide."""
 
 _MOST_BEAM, _MOST_STEPS = 4096, 1 << 30
 """Merging compares every two draws of a layer, and steps are counted in 32 bits."""
@@ -36,7 +45,7 @@ class Path(NamedTuple):
     """What a search found. Row `h` holds the state at layer `h` and what was done there."""
 
     states: State  # [H, ...]
-    actions: Array  # [H] int32
+    actions: Array  # [H, ...]
     rewards: Array  # [H] float32, on the search's own keys; 0 where not live
     luck: Array  # [H] float32: by how much the step's backup passed the mean of fresh draws of it
     live: Array  # [H] bool: the row is a step of the path
@@ -58,6 +67,7 @@ class _Draws(NamedTuple):
     state: State
     reward: Array
     value: Array  # the guide's, and 0 at an end
+    offers: Array  # [..., A, ...]: the actions to choose among
     logits: Array  # [..., A]: normalised, and -inf for an illegal action
     live: Array
     fault: Array
@@ -85,7 +95,7 @@ class _Progress(NamedTuple):
     layer: Array
     beam: _Beam
     novelty: Novelty
-    trail: tuple[Array, Array]  # [H, beam]: each draw's pair; and its luck, or NaN if it was not tested
+    trail: tuple[Array, ...]  # [H, beam]: each draw's parent, action and luck, which is NaN if not tested
     best: tuple[Array, Array, Array]  # the return, the last layer and the row of the best end
     steps: Array  # [H, 2] int32: on the beam, and on surprises
     fault: tuple[Array, Array, Array]
@@ -138,13 +148,12 @@ def search(
     check_key(key)
     check_count("beam", beam, _MOST_BEAM, usual=128)
     check_choice("sees", sees, ("state", "observation"))
-    sim = Simulator.of(env)
+    if (sim := Simulator.of(env)).endless:
+        raise ValueError("A search compares whole episodes, and this task has no end. Give it a horizon.")
     batch = sim.round_up(BATCH)
     beam = -(-beam // batch) * batch
     size = jnp.asarray(beam if narrowed is None else narrowed, jnp.int32).clip(1, beam)
-    keys = dict(
-        zip(("moving", "choosing", "testing", "replaying"), jax.random.split(steady_key(key), 4), strict=True)
-    )
+    keys = dict(zip(("moving", "choosing", "offering"), jax.random.split(steady_key(key), 3), strict=True))
     most = _MOST_STEPS if max_steps is None else max_steps
     most = jnp.minimum(most, _MOST_STEPS) if isinstance(most, Array) else np.minimum(most, _MOST_STEPS)
     limits = jnp.asarray(layer, jnp.int32), size, enough, jnp.asarray(most).astype(jnp.int32), surprise
@@ -152,10 +161,6 @@ def search(
     return searcher.path(
         jax.lax.while_loop(searcher.going, searcher.deepen, searcher.begin(state, beam)), state, axis_name
     )
-
-
-def _repeat(tree: T, count: int) -> T:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), tree)
 
 
 def _larger(new: tuple[Array, ...], old: Any) -> Any:
@@ -184,23 +189,34 @@ class _Searcher:
     def _read(self, state: State) -> Coordinates:
         return Coordinates.of(self.sim.describe(state) if self.sees == "state" else self.sim.observe(state))
 
-    def _look(self, state: State, layer: Array) -> tuple[Array, Array, Array]:
-        """A state's value, its logits, and whether it is live."""
-        sim, legal = self.sim, self.sim.legal(state)
+    def _look(self, state: State, layer: Array, row: Array) -> tuple[Array, Array, Array, Array]:
+        """A state's value, the actions that it offers with their logits, and whether it is live."""
+        sim, legal, kind = self.sim, self.sim.legal(state), self.sim.actions
         said = (0, 0) if self.guide is None else self.guide(sim.observe(state), layer, legal)
-        (value, logits), live = (
-            (jnp.asarray(x, jnp.float32) for x in said),
-            sim.live(state) & (layer < sim.horizon),
-        )
-        logits = jnp.maximum(jax.nn.log_softmax(jnp.where(legal, logits, -jnp.inf)), _LEAST_LOGIT)
-        return jnp.where(live, value, 0), jnp.where(legal, logits, -jnp.inf), live
+        value, logits = (jnp.asarray(x, jnp.float32) for x in said)
+        live, law = sim.live(state) & (layer < sim.horizon), sampling.law_of(kind, logits, legal)
+        if kind.single:
+            offers = jnp.arange(sim.num_actions, dtype=jnp.int32)
+            logits = jnp.where(legal, jnp.maximum(law, _LEAST_LOGIT), -jnp.inf)
+        else:  # The later offers are bolder.
+            noise = sampling.noise(jax.random.fold_in(self._key("offering", layer), row), kind, _OFFERED)
+            boldness = jnp.geomspace(0.5, 4, _OFFERED, dtype=jnp.float32)
+            offers = jax.vmap(lambda x, bold: sampling.pick(kind, law, bold * x))(noise, boldness)
+            offers, logits = sampling.as_action(offers, sim.bounds), -jnp.log(boldness)
+        return jnp.where(live, value, 0), offers, logits, live
 
-    def _draw(self, keys: Array, states: State, actions: Array, layer: Array) -> _Draws:
-        moved = self.sim.map(self.sim.step, keys, states, actions)
-        value, logits, live = jax.vmap(self._look, (0, None))(moved.state, layer + 1)
+    def _draw(self, streams: Array, states: State, actions: Array, layer: Array) -> _Draws:
+        """Stream 0 is the search's own luck at this layer."""
+        moved = draw_shared(self._key("moving", layer), self.sim, states, actions, streams)
+        look = jax.vmap(self._look, (0, None, 0))
+        value, offers, logits, live = look(moved.state, layer + 1, jnp.arange(len(streams)))
         sound = moved.fault == Fault.NONE
         reward, value = (jnp.where(sound, x, 0) for x in (moved.reward, value))
-        return _Draws(moved.state, reward, value, logits, live & sound, moved.fault)
+        return _Draws(moved.state, reward, value, offers, logits, live & sound, moved.fault)
+
+    def _numbers(self, actions: Array) -> Array:
+        """`[N]`: equal for equal actions."""
+        return actions if self.sim.actions.single else jax.vmap(fingerprint)(actions)[:, 0]
 
     def _spare(self, now: _Progress) -> Array:
         """The steps left once a path through this layer has been replayed."""
@@ -217,13 +233,15 @@ class _Searcher:
         return self._wants_more(now) & (self._spare(now) >= self.batch)
 
     def begin(self, state: State, beam: int) -> _Progress:
-        zero, nothing, shape = jnp.float32(0), jnp.int32(0), (self.sim.horizon, beam)
-        root = _Beam(_Draws(state, zero, *self._look(state, self.first), nothing), jnp.uint32(0), zero, zero)
+        zero, nothing = jnp.float32(0), jnp.int32(0)
+        root = _Beam(
+            _Draws(state, zero, *self._look(state, self.first, nothing), nothing), jnp.uint32(0), zero, zero
+        )
         return _Progress(
             self.first,
-            _repeat(root, beam)._replace(earned=jnp.full(beam, -jnp.inf, jnp.float32).at[0].set(0)),
+            repeat(root, beam)._replace(earned=jnp.full(beam, -jnp.inf, jnp.float32).at[0].set(0)),
             Novelty.around(self._read(state)),
-            (jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)),
+            repeat(repeat((nothing, self.sim.actions.blank(), zero), beam), self.sim.horizon),
             (zero - jnp.inf, self.first - 1, nothing),
             jnp.zeros((self.sim.horizon, 2), jnp.int32),
             (nothing, nothing, jnp.zeros(Fault.SHOWN + 1, jnp.float32)),
@@ -238,7 +256,7 @@ class _Searcher:
         lead = (kept & (promise < promise[:, None])).sum(1, dtype=jnp.float32) / kept.sum(
             dtype=jnp.float32
         ).clip(1)
-        tries = now.novelty.tries(beam.name[:, None], jnp.arange(self.sim.num_actions))
+        tries = now.novelty.tries(beam.name[:, None], jax.vmap(self._numbers)(beam.draws.offers))
         noise = jax.random.gumbel(self._key("choosing", now.layer), tries.shape, jnp.float32)
         merit = _PRIOR * beam.draws.logits - _TRIED * jnp.log1p(tries) + _NOISE * noise
         allowed = kept[:, None] & (beam.draws.logits > -jnp.inf)
@@ -247,13 +265,13 @@ class _Searcher:
 
     def _expand(self, now: _Progress, parents: Array, actions: Array, count: Array) -> tuple[_Beam, Novelty]:
         """Draw the first `count` pairs, a batch at a time. `earned` is still the old beam's."""
-        keys = _repeat(self._key("moving", now.layer), self.batch)
+        own = jnp.zeros(self.batch, jnp.int32)
 
         def draw(
             index: Array, carry: tuple[_Beam, Novelty, Coordinates]
         ) -> tuple[_Beam, Novelty, Coordinates]:
             (beam, novelty, other), rows = carry, index * self.batch + jnp.arange(self.batch)
-            draws = self._draw(keys, take(now.beam.draws.state, parents[rows]), actions[rows], now.layer)
+            draws = self._draw(own, take(now.beam.draws.state, parents[rows]), actions[rows], now.layer)
             met = jax.vmap(self._read)(draws.state)
             other = jax.tree.map(lambda x, old: jnp.where(index == 0, x[0], old), met, other)
             novelty, *found = novelty.meet(met, other, rows < count)
@@ -262,7 +280,9 @@ class _Searcher:
             )
             return _Beam._make((*written, beam.earned)), novelty, other
 
-        novelty = now.novelty.tried(now.beam.name[parents], actions, jnp.arange(len(parents)) < count)
+        novelty = now.novelty.tried(
+            now.beam.name[parents], self._numbers(actions), jnp.arange(len(parents)) < count
+        )
         return jax.lax.fori_loop(0, -(-count // self.batch), draw, (now.beam, novelty, novelty.start))[:2]
 
     def _test(self, now: _Progress, parents: Array, actions: Array, gains: Array, count: Array) -> Array:
@@ -270,9 +290,9 @@ class _Searcher:
 
         def test(index: Array, luck: Array) -> Array:
             row = jnp.where(jnp.isnan(luck), gains, -jnp.inf).argmax()
-            keys = jax.random.split(self._key("testing", now.layer * len(gains) + index), self.batch)
+            streams = (index + 1) * self.batch + jnp.arange(self.batch)
             before, action = take(now.beam.draws, parents[row]), actions[row]
-            fresh = self._draw(keys, *_repeat((before.state, action), self.batch), now.layer)
+            fresh = self._draw(streams, *repeat((before.state, action), self.batch), now.layer)
             return luck.at[row].set((gains[row] - (fresh.backup - before.value)).mean())
 
         return jax.lax.fori_loop(0, count, test, jnp.full_like(gains, jnp.nan))
@@ -284,7 +304,8 @@ class _Searcher:
         count = jnp.minimum(jnp.minimum(count, self.size), batches * self.batch)
         real, used = jnp.arange(len(pairs)) < count, -(-count // self.batch)
         pairs = jnp.where(real, pairs, pairs[0])
-        parents, actions = jnp.divmod(pairs, self.sim.num_actions)
+        parents, offered = jnp.divmod(pairs, before.draws.logits.shape[1])
+        actions = before.draws.offers[parents, offered]
         beam, novelty = self._expand(now, parents, actions, count)
 
         draws, faults = beam.draws, real * beam.draws.fault
@@ -301,7 +322,7 @@ class _Searcher:
             h + 1,
             beam._replace(earned=earned),
             novelty,
-            put(now.trail, h, (pairs, luck)),
+            put(now.trail, h, (parents, actions, luck)),
             _larger((ends.max(), h, ends.argmax()), now.best),
             put(now.steps, h, self.batch * jnp.stack([used, tests])),
             _larger(fault, now.fault),
@@ -315,22 +336,20 @@ class _Searcher:
         rest = jnp.where(promise.max() > now.best[0], now.beam.draws.value[row], 0)
         live = (self.first <= jnp.arange(sim.horizon)) & (jnp.arange(sim.horizon) <= last)
 
-        def back(row: Array, layer: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            pairs, luck, live = layer
-            parent, action = jnp.divmod(pairs[row], sim.num_actions)
-            return jnp.where(live, parent, row), (live * action, luck[row])
+        def back(row: Array, layer: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+            parents, actions, luck, live = layer
+            return jnp.where(live, parents[row], row), (live * actions[row], luck[row])
 
         actions, tested = jax.lax.scan(back, row, (*now.trail, live), reverse=True)[1]
 
         def replay(h: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
             state, rows = carry
-            keys = jax.random.split(self._key("replaying", h), replays).at[0].set(self._key("moving", h))
-            draws = self._draw(keys, *_repeat((state, actions[h]), replays), h)
+            draws = self._draw(jnp.arange(replays), *repeat((state, actions[h]), replays), h)
             luck = (draws.backup[0] - draws.backup[1:]).mean()
             luck = jnp.where(jnp.isnan(tested[h]), luck, tested[h])
             return take(draws.state, 0), put(rows, h, (state, draws.reward[0], luck))
 
-        blank = _repeat((start, jnp.float32(0), jnp.float32(0)), sim.horizon)
+        blank = repeat((start, jnp.float32(0), jnp.float32(0)), sim.horizon)
         states, rewards, luck = jax.lax.fori_loop(self.first, last + 1, replay, (start, blank))[1]
         steps = jnp.append(now.steps, replays * (last + 1 - self.first))
         steps = (steps if axis_name is None else jax.lax.pmax(steps, axis_name)).sum(dtype=jnp.int32)

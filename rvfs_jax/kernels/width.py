@@ -14,11 +14,15 @@ from rvfs_jax.protocol import Environment, Simulator, State, Transition
 from rvfs_jax.pytrees import PyTree
 
 
+def width_of(values: Any, params: PyTree, features: Array, live: Array, radius: ArrayLike) -> Array:
+    """The width of one pair, from the features `[n, d]` of its draws."""
+    return values.width(params, features, live.astype(jnp.float32) / len(live), radius)
+
+
 def widths_of(draws: Transition, values: Any, params: PyTree, radius: ArrayLike, layer: ArrayLike) -> Array:
     """The widths `[A]` for draws `[A, n]` that were made at `layer`."""
     features = jax.vmap(jax.vmap(lambda x: values.features(x, jnp.asarray(layer) + 1)))(draws.observation)
-    weights = draws.live.astype(jnp.float32) / draws.live.shape[1]
-    return jax.vmap(lambda x, w: values.width(params, x, w, radius))(features, weights)
+    return jax.vmap(lambda x, live: width_of(values, params, x, live, radius))(features, draws.live)
 
 
 def confidence_width(
@@ -63,5 +67,5 @@ def confidence_width(
     >>> bool(widths[0] < 2 < widths.max())
     True
     """
-    draws, legal = draw_actions(key, Simulator.of(env), state, num_samples)
+    draws, legal = draw_actions(key, Simulator.of(env).listed(needs_horizon=False), state, num_samples)
     return jnp.where(legal, widths_of(draws, values, params, radius, layer), 0)

@@ -49,8 +49,8 @@ def _departures(key: Array, sim: Simulator, family: PolicyClass, shown: Trajecto
     policy, rows = _fit(key, sim, family, take(shown, np.s_[:, :-held])), take(shown, np.s_[:, -held:])
 
     def differs(layer: tuple[Array, Trajectory]) -> Array:
-        (h, x), act = layer, jax.vmap(policy, (0, None, 0))
-        return (act(x.observations, h, jax.vmap(sim.legal)(x.states)) != x.actions) & x.live
+        (h, x), act = layer, jax.vmap(lambda *seen: sim.index_of(policy(*seen)), (0, None, 0))
+        return (act(x.observations, h, jax.vmap(sim.mask)(x.states)) != x.actions) & x.live
 
     return float(jax.lax.map(differs, (jnp.arange(sim.horizon), rows)).sum() / rows.live.sum().clip(1))
 
@@ -106,7 +106,7 @@ def clone(
     """
     check_key(key)
     check_count("episodes", episodes)
-    sim, (playing, fitting) = Simulator.of(env), jax.random.split(key)
+    sim, (playing, fitting) = Simulator.of(env).listed(), jax.random.split(key)
     shown = jax.vmap(lambda k: rollout(k, sim, expert), out_axes=1)(jax.random.split(playing, episodes))
     families: list[Any] = [Nearest(), Linear(), Neural()] if policies is None else [policies]
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((shown, policies)))

@@ -5,13 +5,25 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rvfs_jax import encoding
 from rvfs_jax.kernels.backup import greedy
 from rvfs_jax.policies import trunk
 from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Observation
+
+
+class _Network(nn.Module):
+    hidden: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, inputs: list[Array]) -> Array:
+        return nn.Dense(self.outputs, name="heads")(trunk.torso(inputs, self.hidden, 2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +39,9 @@ class ActionValues:
         self, params: Params, observation: Observation, layer: Array, legal: Array
     ) -> tuple[Array, Array]:
         """The value and the advantages `[A]` of the head that the policy follows."""
-        network, head = trunk.Trunk(self.hidden, len(self.discounts) * (1 + self.num_actions)), params["head"]
-        inputs = trunk.inputs(params["scales"], observation, layer, self.horizon)
+        network, head = _Network(self.hidden, len(self.discounts) * (1 + self.num_actions)), params["head"]
+        leaves = map(encoding.encode, params["scales"], jax.tree.leaves(observation))
+        inputs = [*leaves, encoding.encode_layer(layer, self.horizon)]
         outputs: Any = network.apply({"params": params["weights"]}, inputs)
         raw, units = (
             outputs.reshape(len(self.discounts), -1)[head],
@@ -42,14 +55,17 @@ class ActionValues:
         value, advantages = self._head(params, observation, layer, legal)
         return value + advantages[greedy(advantages, legal)]
 
+    def action_values(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
+        return jnp.add(*self._head(params, observation, layer, legal))
+
     def discount(self, params: Params) -> Array:
         return jnp.asarray(self.discounts, jnp.float32)[params["head"]]
 
-    def scores_at(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
+    def pick(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
         advantages = self._head(params, observation, layer, legal)[1]
         spread = jnp.sqrt(jnp.mean(advantages**2, where=legal))
         contrast = jnp.where(spread > 0, advantages / spread, 0)
-        return contrast + params["dither"] * trunk.dither(observation, layer, self.num_actions)
+        return greedy(contrast + params["dither"] * trunk.dither(observation, layer, self.num_actions), legal)
 
     def describe(self, params: Params) -> str:
         return "The policy is the one from before the upgrade, since no later one has scored higher."

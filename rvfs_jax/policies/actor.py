@@ -3,70 +3,190 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax import encoding
-from rvfs_jax.policies import trunk
+from rvfs_jax.actions import Actions
+from rvfs_jax.kernels import sampling
+from rvfs_jax.policies import rows, trunk
 from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Observation
+
+_FIRST_SPREAD, _SPREADS = -0.5, (-5.0, 0.5)
+"""The logarithm of a real action's deviation, where its bounds are -1 and 1: at first, and its range."""
+
+
+class Heads(NamedTuple):
+    value: Array
+    law: Array  # see `kernels.sampling`
+    advantages: Array | None  # [flags], in the units of the return
 
 
 @dataclasses.dataclass(frozen=True)
 class Actor:
-    """A value `V(x, h)` and a distribution `pi(. | x, h)`. The fields are part of the format."""
+    """A value `V(x, h)` and a distribution `pi(. | x, h)`. The fields are part of the format.
 
-    horizon: int
-    num_actions: int
+    Their defaults are what a file that lacks them means, and not what a new run takes.
+    """
+
+    horizon: int | None
+    num_actions: int | tuple[int, ...] | None
     hidden: int = 128
+    shape: tuple[int, ...] = ()  # of a real action
+    row_width: int = 0  # of the network that scores each row of the observation; 0 for none
+    advantages: bool = False  # it has a head for them
+    network: nn.Module | None = None  # the user's own
 
-    def _trunk(self) -> trunk.Trunk:
-        return trunk.Trunk(self.hidden, 1 + self.num_actions)
+    @property
+    def kind(self) -> Actions:
+        return Actions.of(self.num_actions, self.shape)
 
-    def _inputs(self, params: Params, observation: Observation, layer: Array) -> list[Array]:
-        ranks = map(encoding.ranks, params["knots"], params["scales"], jax.tree.leaves(observation))
-        return [*trunk.inputs(params["scales"], observation, layer, self.horizon), *ranks]
+    def _inputs(
+        self, params: Params, observation: Observation, layer: Array, legal: Array
+    ) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(observation)
+        time = [] if self.horizon is None else [encoding.encode_layer(layer, self.horizon)]
+        if self.network is not None:
+            return structure.unflatten(map(encoding.scaled, params["scales"], leaves)), time, None
+        encoded = list(map(encoding.encode, params["scales"], leaves))
+        inputs = [*encoded, *time, *map(encoding.ranks, params["knots"], params["scales"], leaves)]
+        if not self.row_width:
+            return None, inputs, None
+        count, kind = rows.count(self.kind), self.kind
+        others = [x for x, leaf in zip(encoded, leaves, strict=True) if rows.as_rows(leaf, count) is None]
+        context = jnp.concatenate([*(x for x in others if x.ndim == 1), *time, jnp.ones(1, jnp.float32)])
+        open_ = legal if kind.single else jnp.ones(count, bool)
+        return None, inputs, (rows.features(params["columns"], leaves, kind, legal), open_, context)
+
+    def _network(self) -> nn.Module:
+        scores = math.prod(self.shape) if self.kind.real else self.kind.flags
+        return _Network(self.hidden, scores, self.row_width, self.advantages, self.kind.real, self.network)
 
     def init(self, key: Array, observation: Observation, discount: ArrayLike) -> Params:
         """Parameters under which play is uniform and every value is 0. `observation` gives the shapes."""
         leaves = jax.tree.leaves(observation)
-        params = {
+        params: Params = {
             "scales": [encoding.blank_scales(leaf) for leaf in leaves],
             "knots": [encoding.blank_knots(leaf) for leaf in leaves],
             "units": dict.fromkeys(("mean", "slope", "value"), jnp.float32(0)),
-            "discount": jnp.float32(discount),
+            "discount": jnp.asarray(discount, jnp.float32),
             "dither": jnp.float32(1),
         }
-        return params | {
-            "weights": self._trunk().init(key, self._inputs(params, observation, jnp.int32(0)))["params"]
-        }
+        if self.row_width:
+            params["columns"] = encoding.blank_scales(rows.table(leaves, rows.count(self.kind))[0])
+        inputs = self._inputs(params, observation, jnp.int32(0), self.kind.joined(None))
+        variables = self._network().init(key, *inputs)
+        if kept := sorted(set(variables) - {"params"}):
+            raise ValueError(f"network keeps {kept[0]}, but may have only parameters. Use LayerNorm, say.")
+        return params | {"weights": variables["params"]}
 
-    def heads(
-        self, params: Params, observation: Observation, layer: Array, legal: Array
-    ) -> tuple[Array, Array]:
-        """The value, and the logarithms `[A]` of the actor's chances: about -1e9 for an illegal action."""
-        raw: Any = self._trunk().apply(
-            {"params": params["weights"]}, self._inputs(params, observation, layer)
+    def follow(self, params: Params, observations: Observation, rate: Array) -> Params:
+        """Move the scales of the inputs by `rate` toward those of a batch."""
+        leaves, params = jax.tree.leaves(observations), dict(params)
+        for name, follow in (("scales", encoding.measure), ("knots", encoding.follow_knots)):
+            params[name] = [follow(*pair, rate) for pair in zip(params[name], leaves, strict=True)]
+        if self.row_width:
+            tables = jax.vmap(lambda x: rows.table(x, rows.count(self.kind)))(leaves)
+            params["columns"] = encoding.measure(params["columns"], jax.lax.collapse(tables, 0, 2), rate)
+        return params
+
+    def time_left(self, params: Params, layer: ArrayLike) -> Array:
+        """The discounted steps to the horizon; 0 if there is none."""
+        layer = jnp.asarray(layer)
+        return trunk.time_left(
+            params["discount"], 0 * layer if self.horizon is None else self.horizon - layer
         )
-        units, left = params["units"], trunk.time_left(params["discount"], self.horizon - layer)
-        value = units["mean"] + units["slope"] * left + units["value"] * raw[0]
-        return value, jax.nn.log_softmax(jnp.where(legal, raw[1:], -1e9))
+
+    def heads(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Heads:
+        found: Any = self._network().apply(
+            {"params": params["weights"]}, *self._inputs(params, observation, layer, legal)
+        )
+        (value, scores, advantages), units, kind = found, params["units"], self.kind
+        value = units["mean"] + units["slope"] * self.time_left(params, layer) + units["value"] * value
+        law = sampling.law_of(kind, scores.reshape(2, *self.shape) if kind.real else scores, legal)
+        if advantages is not None:
+            usual = kind.by_part(jax.lax.stop_gradient(jnp.exp(law)) * advantages, 0).sum(1)
+            advantages = units["value"] * (advantages - usual[kind.owners])
+        return Heads(value, law, advantages)
 
     def value(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
-        return self.heads(params, observation, layer, legal)[0]
+        return self.heads(params, observation, layer, legal).value
+
+    def action_values(
+        self, params: Params, observation: Observation, layer: Array, legal: Array
+    ) -> Array | None:
+        value, _, advantages = self.heads(params, observation, layer, legal)
+        return None if advantages is None else value + advantages
 
     def discount(self, params: Params) -> Array:
         return params["discount"]
 
-    def scores_at(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
-        logits = self.heads(params, observation, layer, legal)[1]
-        return logits + params["dither"] * trunk.dither(observation, layer, self.num_actions)
+    def pick(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
+        """The executable policy's draw. See `kernels.sampling`."""
+        law, kind = self.heads(params, observation, layer, legal).law, self.kind
+        if kind.real:  # The difference of two Gumbel numbers is logistic, which is near enough normal.
+            noise = trunk.dither(observation, layer, law.size).reshape(law.shape)
+            return sampling.pick(kind, law, params["dither"] * (noise[0] - noise[1]) / 1.8)
+        law = jnp.where(legal, jnp.nan_to_num(law), -jnp.inf)
+        return sampling.pick(kind, law, params["dither"] * trunk.dither(observation, layer, kind.flags))
 
     def describe(self, params: Params) -> str:
         if (dither := float(params["dither"])) > 0:
             return f"The policy draws from its actor at a temperature of {dither:.2g}, by a fixed dither."
         return "The policy takes its actor's likeliest action."
+
+
+class _Network(nn.Module):
+    """A torso, and last layers that start at 0: a value, the actions' scores and their advantages."""
+
+    hidden: int
+    scores: int
+    row_width: int
+    advantages: bool
+    real: bool
+    network: nn.Module | None
+
+    @nn.compact
+    def __call__(
+        self, own: Observation, inputs: list[Array], table: Any
+    ) -> tuple[Array, Array, Array | None]:
+        def last(name: str, size: int, x: Array) -> Array:
+            return nn.Dense(size, kernel_init=nn.initializers.zeros, name=name)(x)
+
+        if self.network is not None:
+            found = self.network(own)
+            if not (isinstance(found, Array) and found.ndim == 1):
+                raise ValueError(
+                    f"network must give one vector of features, not {jax.tree.map(jnp.shape, found)}. It is "
+                    "given one observation, with no batch axis: flatten its result with reshape(-1)."
+                )
+            inputs = [found, *inputs]
+        x = trunk.torso(inputs, self.hidden, 2 if self.network is None else 1)
+        if table is not None:
+            each, summary = rows.Rows(self.row_width, name="rows")(*table)
+            x = jnp.concatenate([x, summary])
+        raw = last("heads", 1 + self.scores, x)
+        # Advantages are read off the features, and do not shape them.
+        value, scores = raw[0], raw[1:]
+        advantages = (
+            last("advantage_heads", self.scores, jax.lax.stop_gradient(x)) if self.advantages else None
+        )
+        if table is not None:
+            scores += last("row_heads", self.scores // len(each), each).ravel()
+            if advantages is not None:
+                advantages += last(
+                    "row_advantage_heads", self.scores // len(each), jax.lax.stop_gradient(each)
+                ).ravel()
+        if self.real:
+            spread = self.param(
+                "spread", nn.initializers.constant(_FIRST_SPREAD), (self.scores,), jnp.float32
+            )
+            scores = jnp.stack([scores, spread.clip(*_SPREADS)])
+        return value, scores, advantages

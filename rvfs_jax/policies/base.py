@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -10,7 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvfs_jax.actions import Actions
+from rvfs_jax.kernels import sampling
 from rvfs_jax.kernels.backup import greedy
+from rvfs_jax.kernels.rollout import ask
 from rvfs_jax.policies import inputs
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
@@ -25,6 +30,7 @@ class Examples(NamedTuple):
     scores: Array  # [N, A] float32: backups, or 1 for the expert's action and 0 for the others
     known: Array  # [N, A] bool: false for an action that is illegal or was not scored; all false for padding
     frame: PyTree = None  # the value class's, where the examples are its own core states
+    values: Array | None = None  # [N]: of each state, where the scores are backups less the best
 
     def regrets(self) -> Array:
         """`[N, A]`: how far each action falls short of the best one; 0 where not known."""
@@ -68,21 +74,27 @@ def observation_spec(key: Array, sim: Simulator) -> Spec:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
-    """An executable policy: `policy(obs, layer, legal=None)` is an int32 action. It is a pytree.
+    """An executable policy: `policy(obs, layer, legal=None)` is an action, as `step` takes it. It is a pytree.
 
+    For a task with no end, leave `layer` out. For an action with parts, `legal` has a mask for each.
     Where the environment has `action_points`, as an adapter with `bins` does, it gives that action's point.
     A wrong key in the observation is an error, and so are a NaN, an empty mask and a layer out of range.
     Where those three are traced, a NaN gives some legal action, an empty mask the first action, and a layer
     is taken as the nearest that there is.
     """
 
-    family: Bundle[Any]  # a `PolicyClass`, or the stream's network
+    family: Bundle[Any]  # a `PolicyClass`, the stream's network, or a `Rule`
     params: PyTree  # [H, ...] for a `PolicyClass`
-    horizon: int = dataclasses.field(metadata={"static": True})
-    num_actions: int = dataclasses.field(metadata={"static": True})
+    horizon: int | None = dataclasses.field(metadata={"static": True})
+    num_actions: int | tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
     spec: Spec = dataclasses.field(metadata={"static": True})
     points: Array | None = None  # [A, ...]
     names: inputs.Names | None = dataclasses.field(default=None, metadata={"static": True})
+    bounds: tuple[Array, Array] | None = None  # of real actions
+
+    @property
+    def kind(self) -> Actions:
+        return Actions.of(self.num_actions, () if self.bounds is None else jnp.shape(self.bounds[0]))
 
     def acting_in(self, sim: Simulator) -> Policy:
         """This policy, reading observations and giving actions as the simulator's own code does."""
@@ -90,17 +102,37 @@ class Policy:
         return dataclasses.replace(self, points=sim.action_points, names=names)
 
     @staticmethod
-    def of(key: Array, sim: Simulator, family: PolicyClass, params: PyTree) -> Policy:
+    def of(key: Array, sim: Simulator, family: Any, params: PyTree) -> Policy:
         """The policy for `sim` with these parameters, stacked by layer. `key` is read for its type."""
-        params = to_device(params)
-        return Policy(Bundle(family), params, sim.horizon, sim.num_actions, observation_spec(key, sim))
+        sizes = None if sim.endless else sim.horizon, sim.own_actions.num_actions
+        return Policy(
+            Bundle(family), to_device(params), *sizes, observation_spec(key, sim), bounds=sim.bounds
+        )
 
-    def __call__(self, obs: Observation, layer: ArrayLike, legal: ArrayLike | None = None) -> Array:
-        inputs.check_values(obs, layer, legal, self.horizon)
-        return self._act(obs, layer, None if legal is None else jnp.asarray(legal, bool))
+    def __call__(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Array:
+        return self._act(obs, *self._checked(obs, layer, legal))
 
-    @jax.jit
-    def _act(self, obs: Observation, layer: Array, legal: Array | None) -> Array:
+    def action_values(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Any:
+        """What each action is thought to return, and `-inf` if it is illegal. It is an estimate, no evidence.
+
+        For an action with parts it is a tuple: the value of each choice of each part. A stream's values are
+        under its discount, and with no end they are relative: only their differences mean anything.
+
+        Raises:
+            ValueError: if the policy has none, as a cloned one, a rule and one of real actions do not.
+        """
+        if (values := self.values_of(obs, *self._checked(obs, layer, legal))) is None:
+            raise ValueError(
+                f"{self!r} has no action values. Those of the stream have them, unless actions are real, and "
+                "so do those of the sweep's default class. With the simulator, use rvfs.backup."
+            )
+        return self.kind.split(values)
+
+    def _checked(self, obs: Observation, layer: ArrayLike | None, legal: Any) -> tuple[Any, Array]:
+        inputs.check_values(obs, layer, legal, self.horizon, self.kind)
+        return 0 if layer is None else layer, self.kind.joined(legal)
+
+    def _read(self, obs: Observation, layer: Array) -> tuple[Observation, Array]:
         leaves, structure = jax.tree.flatten(inputs.arranged(obs, self.names))
         shapes, expected = [leaf.shape for leaf in leaves], [shape for shape, _ in self.spec]
         if shapes != expected:
@@ -108,26 +140,57 @@ class Policy:
                 f"This policy takes one observation with leaves of shape {expected}, not {shapes}. "
                 "Pass what env.observe returns, and use jax.vmap for a batch."
             )
-        if legal is not None and legal.shape != (self.num_actions,):
-            raise ValueError(f"legal must be a mask of shape ({self.num_actions},), not {legal.shape}.")
+        if isinstance(self.family.value, Actor | ActionValues) and jnp.ndim(self.params["dither"]):
+            raise ValueError(_BATCH)
         leaves = [
             x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, self.spec, strict=True)
         ]
-        obs, layer = (
-            jax.tree.unflatten(structure, leaves),
-            jnp.clip(layer, 0, self.horizon - 1).astype(jnp.int32),
-        )
-        legal = jnp.ones(self.num_actions, bool) if legal is None else legal
+        if not isinstance(self.family.value, Rule) or self.horizon:
+            layer = jnp.clip(layer, 0, (self.horizon or 1) - 1)
+        return jax.tree.unflatten(structure, leaves), layer.astype(jnp.int32)
+
+    @jax.jit
+    def _act(self, obs: Observation, layer: Array, legal: Array) -> Array:
+        (obs, layer), family, kind = self._read(obs, layer), self.family.value, self.kind
+        if isinstance(family, Rule):
+            function = functools.partial(family.function, *self.params)
+            action = jnp.asarray(ask(function, self.horizon is None, obs, layer, kind.split(legal)))
+            return action if self.points is not None else action.astype(kind.dtype).reshape(kind.shape)
         with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
-            action = greedy(self._scores(obs, layer, legal), legal)
+            if isinstance(family, Actor | ActionValues):
+                action = sampling.as_action(family.pick(self.params, obs, layer, legal), self.bounds)
+            elif kind.single:
+                action = greedy(self._scores(obs, layer), legal)
+            else:
+                action = jnp.asarray(kind.listing())[
+                    greedy(self._scores(obs, layer), kind.listed_mask(legal))
+                ]
         return action if self.points is None else self.points[action]
 
-    def _scores(self, obs: Observation, layer: Array, legal: Array) -> Array:
-        family = self.family.value
+    @jax.jit
+    def values_of(self, obs: Observation, layer: Array, legal: Array) -> Array | None:
+        """`action_values` for a mask that is one vector; None if there are none."""
+        (obs, layer), family, kind = self._read(obs, layer), self.family.value, self.kind
         if isinstance(family, Actor | ActionValues):
-            if jnp.ndim(self.params["dither"]):
-                raise ValueError(_BATCH)
-            return family.scores_at(self.params, obs, layer, legal)
+            values = family.action_values(self.params, obs, layer, legal)
+        elif hasattr(family, "action_values"):
+            values = family.action_values(take(self.params, layer), family.features(obs))
+            if values is not None and not kind.single:  # each choice, with the best of the other parts
+                makes = jax.vmap(kind.chosen)(kind.listing()) & kind.listed_mask(legal)[:, None]
+                values = jnp.where(makes, values[:, None], -jnp.inf).max(0)
+        else:
+            values = None
+        return None if values is None else jnp.where(legal, values, -jnp.inf)
+
+    def value_of(self, obs: Observation, layer: Array, legal: Array) -> Array | None:
+        """The estimate of the return from here; None if there is none."""
+        if isinstance(family := self.family.value, Actor):
+            return family.value(self.params, *self._read(obs, layer), legal)
+        values = self.values_of(obs, layer, legal)
+        return None if values is None else jnp.where(jnp.isfinite(values.max()), values.max(), 0)
+
+    def _scores(self, obs: Observation, layer: Array) -> Array:
+        family = self.family.value
         shapes, features = [jnp.shape(x) for x in jax.tree.leaves(self.params)], family.features(obs)
         stacked = all(shape[1:2] == (self.horizon,) for shape in shapes)  # as a batch would be
         if any(shape[:1] != (self.horizon,) for shape in shapes):
@@ -143,6 +206,43 @@ class Policy:
     def __repr__(self) -> str:
         name = type(self.family.value).__name__
         return f"Policy({name}, horizon={self.horizon}, num_actions={self.num_actions})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The user's own function, as a policy that can be saved and exported. `params` are its first arguments."""
+
+    function: Any
+
+
+def as_policy(key: Array, sim: Simulator, rule: Any) -> Any:
+    """A function as a `Policy`. A policy or a mixture stays as it is."""
+    if isinstance(rule, Policy) or hasattr(rule, "for_episode"):
+        return rule
+    partial = isinstance(rule, jax.tree_util.Partial) and not rule.keywords
+    function, params = (rule.func, rule.args) if partial else (rule, ())
+    return Policy.of(key, sim, Rule(function), params).acting_in(sim)
+
+
+def check_playable(sim: Simulator, policy: Any, name: str = "policy") -> None:
+    """Raise unless this is a policy, a mixture, a planner or a rule that fits the simulator."""
+    if not (callable(policy) or hasattr(policy, "for_episode")):
+        raise ValueError(f"{name} must be a function such as result.policy, not a {type(policy).__name__}.")
+    single = getattr(policy, "members", policy)
+    if isinstance(single, Policy) and (
+        (single.horizon is not None and (sim.endless or single.horizon < sim.horizon))
+        or single.kind != sim.own_actions
+    ):
+        horizon = "no end" if sim.endless else f"horizon {sim.horizon}"
+        raise ValueError(
+            f"{policy!r} does not fit an environment of {horizon} with {sim.own_actions}. Use it on the "
+            "environment that it was trained on, or on one with the same actions and no longer horizon."
+        )
+    if inspect.isfunction(policy) and not (sim.endless or getattr(policy, "uses_simulator", False)):
+        try:
+            inspect.signature(policy).bind("obs", "layer", "legal")
+        except TypeError:
+            raise ValueError(f"{name} must take (obs, layer, legal=None). Add what is missing.") from None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
+from rvfs_jax.actions import Actions
 from rvfs_jax.protocol import Observation
 
 Names = tuple[tuple[str, ...], ...]
@@ -77,20 +78,25 @@ def _known(x: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
 
 
-def check_values(observation: Observation, layer: Any, legal: Any, horizon: int) -> None:
+def check_values(
+    observation: Observation, layer: Any, legal: Any, horizon: int | None, kind: Actions
+) -> None:
     """Raise for a bad value, among those that are not traced."""
-    if np.shape(layer):
+    if isinstance(layer, tuple | list) or np.shape(layer):
+        remedy = "Use jax.vmap for a batch." if horizon else "Leave it out, and give a mask as legal=."
         raise ValueError(
-            f"layer must be one number, not of shape {np.shape(layer)}. Use jax.vmap for a batch."
+            f"layer must be one number, not of shape {np.shape(layer) if kind.single else (len(layer),)}. {remedy}"
         )
-    if _known(layer) and not (
-        isinstance(x := np.asarray(layer).item(), int | float) and 0 <= x < horizon and x % 1 == 0
-    ):
-        raise ValueError(f"layer must be from 0 to {horizon - 1}, not {x!r}.")
-    if legal is not None and _known(legal) and np.size(legal) and not np.any(np.asarray(legal)):
-        raise ValueError(
-            "legal allows no action. Such a state ends the episode, so do not ask the policy there."
-        )
+    if horizon and _known(layer):
+        x = np.asarray(layer).item()
+        if not (isinstance(x, int | float) and 0 <= x < horizon and x % 1 == 0):
+            raise ValueError(f"layer must be from 0 to {horizon - 1}, not {x!r}.")
+    if legal is not None and _known(legal) and not kind.real:
+        masks = [legal] if kind.single or not np.iterable(legal) else legal
+        if any(np.size(mask) and not np.any(np.asarray(mask)) for mask in masks):
+            raise ValueError(
+                "legal allows no action. Such a state ends the episode, so do not ask the policy there."
+            )
     for path, leaf in jax.tree.leaves_with_path(observation):
         if _known(leaf) and jnp.issubdtype((x := np.asarray(leaf)).dtype, jnp.floating) and np.isnan(x).any():
             raise ValueError(

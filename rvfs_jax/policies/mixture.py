@@ -24,11 +24,11 @@ class Mixture:
     weights: Array  # [N] float32, summing to 1
 
     @property
-    def horizon(self) -> int:
+    def horizon(self) -> int | None:
         return self.members.horizon
 
     @property
-    def num_actions(self) -> int:
+    def num_actions(self) -> int | tuple[int, ...] | None:
         return self.members.num_actions
 
     def acting_in(self, sim: Simulator) -> Mixture:

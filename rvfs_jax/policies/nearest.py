@@ -33,7 +33,14 @@ class Nearest:
 
     def fit(self, key: Array, examples: Examples, previous: PyTree = None) -> PyTree:
         index = neighbours.build(examples.features, examples.known.any(1), examples.frame)
-        return {**index, "regrets": examples.regrets(), "known": examples.known}
+        values = {} if examples.values is None else {"values": examples.values}
+        return {**index, "regrets": examples.regrets(), "known": examples.known, **values}
+
+    def action_values(self, params: PyTree, features: Array) -> Array | None:
+        """The same average of the examples' backups, if their values were given."""
+        if "values" not in params:
+            return None
+        return self.scores(params | {"regrets": params["regrets"] - params["values"][:, None]}, features)
 
     def scores(self, params: PyTree, features: Array) -> Array:
         rows, distances = neighbours.nearest(params, features, self.neighbours)

@@ -59,7 +59,7 @@ class Planner:
         backups = backup(
             key, self.sim, lambda x: self.value(x, jnp.asarray(layer) + 1), state, self.num_samples
         )
-        return self._choose(backups, self.sim.legal(state), layer)
+        return self.sim.own(self._choose(backups, self.sim.legal(state), layer))
 
     def __repr__(self) -> str:
         return f"Planner(horizon={self.sim.horizon}, num_samples={self.num_samples})"

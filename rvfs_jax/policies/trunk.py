@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax import encoding
 from rvfs_jax.features import fingerprint, scramble
 from rvfs_jax.protocol import Observation
 
@@ -84,25 +83,12 @@ class _Grid(nn.Module):
         return jnp.concatenate([nn.relu(responses + placed[1]).ravel(), anywhere])
 
 
-class Trunk(nn.Module):
-    """Two hidden layers and a linear one, which starts at 0."""
-
-    hidden: int
-    outputs: int
-
-    @nn.compact
-    def __call__(self, inputs: list[Array]) -> Array:
-        x = jnp.concatenate([x if x.ndim == 1 else _Grid(name=f"grid{i}")(x) for i, x in enumerate(inputs)])
-        for i in range(2):
-            x = nn.relu(nn.LayerNorm(name=f"norm{i}")(nn.Dense(self.hidden, name=f"hidden{i}")(x)))
-        return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="heads")(x)
-
-
-def inputs(
-    scales: list[encoding.Scales], observation: Observation, layer: Array, horizon: int
-) -> list[Array]:
-    leaves = map(encoding.encode, scales, jax.tree.leaves(observation))
-    return [*leaves, encoding.encode_layer(layer, horizon)]
+def torso(inputs: list[Array], hidden: int, depth: int) -> Array:
+    """Vectors and grids to `[hidden]` features. Call it inside a compact module, which gets its layers."""
+    x = jnp.concatenate([x if x.ndim == 1 else _Grid(name=f"grid{i}")(x) for i, x in enumerate(inputs)])
+    for i in range(depth):
+        x = nn.relu(nn.LayerNorm(name=f"norm{i}")(nn.Dense(hidden, name=f"hidden{i}")(x)))
+    return x
 
 
 def time_left(discount: Array, steps: Array) -> Array:

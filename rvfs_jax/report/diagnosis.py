@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rvfs_jax.adaptation import chance, hidden
-from rvfs_jax.adaptation.base import Searches
-from rvfs_jax.adaptation.scoring import SHORTFALL, returned_round
+from rvfs_jax.driver import chance, drift, hidden
+from rvfs_jax.driver.base import Searches
+from rvfs_jax.driver.scoring import SHORTFALL, returned_round
 from rvfs_jax.run.folder import StoredRun
 
 TESTS = {
@@ -110,6 +110,13 @@ def _cause(run: StoredRun) -> Advice:
     budget = max(run.record["budgets"][-1]["max_steps"] or 0, result["simulator_steps"])
     if not run.rounds:
         return _raise("The steps ran out before the first policy.", "max_steps", 10 * max(budget, 10_000))
+    if drift.WARNING in warned:
+        return Advice(
+            "The state drifts away.",
+            "baseline",
+            None,
+            "Start from a stable rule (--baseline), or raise max_steps.",
+        )
     if hidden.WARNING in warned:
         return Advice("The observation hides state.", "observe", None, "Add what is missing to observe.")
     room = last.get("core_capacity") or given("core_size")

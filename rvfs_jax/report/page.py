@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rvfs_jax.adaptation.scoring import returned_round
+from rvfs_jax.driver.scoring import returned_round
 from rvfs_jax.report import diagnosis
 from rvfs_jax.report.plots import Groups, Plot, draw
 from rvfs_jax.run.files import write_whole
@@ -64,7 +64,7 @@ def _row(label: str, run: StoredRun) -> list[str]:
     steps = (result or (run.rounds[-1] if run.rounds else {})).get("simulator_steps", 0)
     return [
         label,
-        f"{env}, H = {settings['horizon']}",
+        f"{env}, " + (f"H = {settings['horizon']}" if settings["horizon"] else "no end"),
         ", ".join(filter(None, (settings["algorithm"], result.get("schedule"), result.get("values")))),
         result.get("status", "unfinished"),
         "" if estimate is None else f"{estimate:.4g}",
@@ -85,6 +85,8 @@ def _diagnosis(label: str, run: StoredRun, shown: bool) -> str:
         ("How it ended", result.get("message")),
         ("Failed test", diagnosis.test_text(run)),
         ("Core set", diagnosis.core_text(run)),
+        ("Baseline", _score(result, "baseline_")),
+        ("Gain over it", _score(result, "gain_")),
         ("Searches", diagnosis.search_text(run)),
         ("Draws for a backup", last.get("num_samples")),
         *(("Warning", text) for text in result.get("warnings", ())),

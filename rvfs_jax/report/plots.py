@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from rvfs_jax.adaptation.scoring import returned_round
+from rvfs_jax.driver.scoring import returned_round
 from rvfs_jax.run.folder import StoredRun
 
 Groups = Mapping[str, Sequence[StoredRun]]
@@ -84,6 +84,9 @@ def returns(groups: Groups) -> Figure | None:
             grid = grid[grid >= max(curve[0, 0] for curve in curves)]
             held = [curve[np.searchsorted(curve[:, 0], grid, "right") - 1, 1] for curve in curves]
             del entries[name]
+            axes.fill_between(
+                grid, np.min(held, 0), np.max(held, 0), step="post", color=colour, alpha=0.15, linewidth=0
+            )
             (entries[f"{name}, mean of {len(curves)} seeds"],) = axes.plot(
                 grid,
                 np.mean(held, 0),
@@ -102,6 +105,10 @@ def returns(groups: Groups) -> Figure | None:
             entries["random play"] = axes.axhline(
                 np.mean(found), color="0.4", linestyle=":", linewidth=1, zorder=1
             )
+        if found := [x for run in runs if (x := (run.result or {}).get("baseline_return_mean")) is not None]:
+            entries["baseline"] = axes.axhline(
+                np.mean(found), color="0.1", linestyle="-.", linewidth=1, zorder=1
+            )
     low, high = axes.dataLim.intervalx
     axes.update_datalim([(low, 0)])  # Without 0 in view, the noise of a solved task would fill the plot.
     axes.autoscale_view()
@@ -112,6 +119,32 @@ def returns(groups: Groups) -> Figure | None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set(xlabel="simulator steps", ylabel="return on fresh episodes")
     axes.grid()
+    _legend(figure, entries)
+    return figure
+
+
+def losses(groups: Groups) -> Figure | None:
+    titles = {
+        "policy_loss": "policy loss",
+        "td_error": "error of the value",
+        "entropy": "entropy",
+        "gradient_norm": "norm of the gradient",
+    }
+    figure, entries = Figure((8, 4.6), layout="constrained"), {}
+    for axes, (metric, title) in zip(figure.subplots(2, 2, sharex=True).flat, titles.items(), strict=True):
+        for name, runs, colour in _coloured(groups):
+            for run in runs:
+                if points := [
+                    (x["simulator_steps"], x[metric]) for x in run.rounds if x.get(metric) is not None
+                ]:
+                    (entries[name],) = axes.plot(
+                        *np.transpose(points), ".-", color=colour, alpha=max(1 / len(runs), 0.5)
+                    )
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set(title=title, xlabel="simulator steps" * axes.get_subplotspec().is_last_row())
+        axes.grid()
+    if not entries:
+        return None
     _legend(figure, entries)
     return figure
 
@@ -232,8 +265,10 @@ _PLOTS = (
     (
         returns,
         "Return against simulator steps",
-        "Each policy scored in training, then the one returned. Bars are one standard error.",
+        "Each policy scored in training, then the one returned. Bars are one standard error. A band runs "
+        "from the worst seed to the best.",
     ),
+    (losses, "The stream's fit", "Means over the iterations just before each score."),
     (layers, "Core pairs and widths by layer", "At each run's last round. A width above 1 fails the test."),
     (
         phases,

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from rvfs_jax.adaptation import donation
+from rvfs_jax.driver import donation
 from rvfs_jax.pytrees import Bundle
 
 _ROOM = 12

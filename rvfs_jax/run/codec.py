@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rvfs_jax.adaptation.base import Status
+from rvfs_jax.driver.base import Status
 from rvfs_jax.protocol import is_key
 from rvfs_jax.pytrees import STORABLE
 
@@ -27,7 +27,7 @@ _RETIRED_CLASSES = (
     *("Archive", "Best", "Layer", "Pilot", "Plan", "Recursion", "Round", "RVFSState", "Search", "Track"),
     *("ExoBest", "ExoCore", "ExoState", "ExoWalk", "SimGolfState"),
 )
-"""Format 1 stored these by name. They are read as bare records, for `adaptation.migration`."""
+"""Format 1 stored these by name. They are read as bare records, for `driver.migration`."""
 
 
 class UnstorableError(ValueError):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rvfs_jax.checks import check_count
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.inputs import arranged
 from rvfs_jax.policies.mixture import Mixture
@@ -24,12 +25,15 @@ def export(
     observation: Observation,
     *,
     platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+    batch: int | bool = False,
 ) -> None:
     """Write `policy`, its parameters and any code of the caller's included, through `jax.export`.
 
     Where this package is not installed, `jax.export.deserialize(bytearray(data)).call(obs, layer, legal)`
     gives the action. `layer` is an int32, and `legal` is `[A]` booleans. A mixture takes one more
     argument, a uint32 that picks the member: draw it at random and keep it for a whole episode.
+    For a task with no end there is no `layer`. For an action with parts `legal` is a tuple of masks, and for
+    real actions there is none.
     The program cannot raise, so it treats bad values as a policy does under `jit`.
 
     Args:
@@ -38,8 +42,11 @@ def export(
         observation: one example, read for its structure. Dicts, lists and tuples are passed to the
             program as they are; an observation of any other class is passed as the list of its leaves.
         platforms: what the program must run on.
+        batch: give every argument and the action a leading axis: of this size, or with True of any size.
     """
     check_trained(policy, "export")
+    if not isinstance(batch, bool):
+        check_count("batch", batch, 1 << 30)
     if importlib.util.find_spec("flatbuffers") is None:
         raise ValueError("export needs flatbuffers. Install it with: pip install 'rvfs-jax[export]'")
     single = policy.members if isinstance(policy, Mixture) else policy
@@ -52,18 +59,28 @@ def export(
         )
     given = [spec[i] for i in np.argsort(order)]
     typed = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in given]
-    arguments = [
-        jax.tree.unflatten(structure, typed) if _is_plain(structure) else typed,
-        jax.ShapeDtypeStruct((), jnp.int32),
-        jax.ShapeDtypeStruct((policy.num_actions,), bool),
-        *([jax.ShapeDtypeStruct((), jnp.uint32)] if isinstance(policy, Mixture) else []),
-    ]
+    masks = [jax.ShapeDtypeStruct((size,), bool) for size in single.kind.sizes]
+    wanted = {
+        "obs": jax.tree.unflatten(structure, typed) if _is_plain(structure) else typed,
+        "layer": single.horizon and jax.ShapeDtypeStruct((), jnp.int32),
+        "legal": masks[0] if single.kind.single else tuple(masks) or None,
+        "seed": jax.ShapeDtypeStruct((), jnp.uint32) if isinstance(policy, Mixture) else None,
+    }
+    wanted = {name: x for name, x in wanted.items() if x is not None}
 
-    def act(obs: Observation, layer: jax.Array, legal: jax.Array, *seed: jax.Array) -> jax.Array:
-        member = policy.for_episode(jax.random.key(seed[0])) if isinstance(policy, Mixture) else policy
-        return member(jax.tree.unflatten(structure, jax.tree.leaves(obs)), layer, legal)
+    def act(*arguments: Any) -> jax.Array:
+        x = dict(zip(wanted, arguments, strict=True))
+        member = policy.for_episode(jax.random.key(x["seed"])) if isinstance(policy, Mixture) else policy
+        return member(
+            jax.tree.unflatten(structure, jax.tree.leaves(x["obs"])), x.get("layer"), x.get("legal")
+        )
 
-    write_to(path, bytes(jax.export.export(jax.jit(act), platforms=platforms)(*arguments).serialize()))
+    lead = jax.export.symbolic_shape("batch") if batch is True else (batch,) * bool(batch)
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), list(wanted.values())
+    )
+    program = jax.export.export(jax.jit(jax.vmap(act) if batch else act), platforms=platforms)(*arguments)
+    write_to(path, bytes(program.serialize()))
 
 
 def _is_plain(structure: Any) -> bool:

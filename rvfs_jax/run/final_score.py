@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array
 
-from rvfs_jax.adaptation.scoring import Score
-from rvfs_jax.policies.planner import Planner
-from rvfs_jax.run.evaluation import score_until
+from rvfs_jax.driver.scoring import Score
+from rvfs_jax.run.evaluation import EPISODES, score_until
 
-EPISODES = 1000
 _PLANNER_STEPS, _HOST_STEPS = 1_000_000, 100_000
 _PLANNER_EPISODES = range(8, 257)
 
@@ -27,14 +27,25 @@ def optimal_return(env: Any) -> float | None:
     return None if optimum is None else float(optimum)
 
 
-def score_policy(key: Array, env: Any, policy: Any, episodes: int | None, stop: threading.Event) -> Score:
+def score_policy(
+    key: Array, env: Any, policy: Any, episodes: int | None, warn: Callable[[str], Any], stop: threading.Event
+) -> Score:
     """`key` is the run's. Its ledger folds in numbers from 1 up, so 0 gives episodes that it never saw."""
-    usual = max(min(_HOST_STEPS // env.horizon, EPISODES), 16) if getattr(env, "host", False) else EPISODES
-    return score_until(jax.random.fold_in(key, 0), for_evaluation(env), policy, episodes or usual, stop)
+    steps, usual = None, None
+    if getattr(env, "host", False):
+        steps = None if env.horizon else _HOST_STEPS // 16
+        usual = max(min(_HOST_STEPS // (env.horizon or steps), EPISODES), 16)
+    return score_until(
+        jax.random.fold_in(key, 0), for_evaluation(env), policy, episodes or usual, stop, steps, warn
+    )
 
 
-def score_planner(key: Array, env: Any, planner: Planner, stop: threading.Event) -> Score | None:
+def score_planner(key: Array, env: Any, planner: Any, stop: threading.Event) -> Score | None:
     """A few episodes of the planner, or None if even those would cost too many steps."""
     budget = _HOST_STEPS if getattr(env, "host", False) else _PLANNER_STEPS
-    episodes = min(budget // (planner.sim.horizon * (1 + planner.steps_per_call)), _PLANNER_EPISODES[-1])
-    return score_policy(key, env, planner, episodes, stop) if episodes in _PLANNER_EPISODES else None
+    episodes = min(budget // ((env.horizon or budget) * (1 + planner.steps_per_call)), _PLANNER_EPISODES[-1])
+    return (
+        score_policy(key, env, planner, episodes, warnings.warn, stop)
+        if episodes in _PLANNER_EPISODES
+        else None
+    )

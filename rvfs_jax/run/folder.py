@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rvfs_jax.adaptation.migration import has_old_stream
+from rvfs_jax.compat.migration import FORM
 from rvfs_jax.run import checkpoints, codec, identity
 from rvfs_jax.run.files import PARTIAL, check_version, to_json, write_whole
 
@@ -56,7 +56,9 @@ def _read_record(path: Path) -> dict[str, Any]:
         )
 
     sound = {
-        "settings": holds(record["settings"], algorithm=str, env=str, horizon=int, key_kind=str, memory=int),
+        "settings": holds(
+            record["settings"], algorithm=str, env=str, horizon=int | None, key_kind=str, memory=int
+        ),
         "versions": holds(record["versions"], jax=str, **{"rvfs-jax": str}),
         "budgets": isinstance(budgets, list)
         and all(holds(budget, from_step=int, max_steps=int | None) for budget in budgets)
@@ -158,9 +160,9 @@ def _lowered(stored: dict[str, Any], record: dict[str, Any], spent: int) -> list
     return [f"max_steps was {old} and is now {new}, though it may only be raised"]
 
 
-def _holds_old_stream(buffer: np.ndarray) -> bool:
+def _is_of_earlier_form(buffer: np.ndarray) -> bool:
     run = codec.unpack(buffer)
-    return isinstance(run, dict) and has_old_stream(run["state"])
+    return isinstance(run, dict) and run.get("form", 1) < FORM
 
 
 def lock(path: Path) -> IO[bytes]:
@@ -248,7 +250,7 @@ class RunFolder:
             if not mark["ended"] or mark["budgets"] == len(record["budgets"]):
                 return state, mark
             redesigned = record["settings"]["algorithm"] in _REDESIGNED
-            if redesigned and ("version" not in mark or _holds_old_stream(state)):
+            if redesigned and ("version" not in mark or _is_of_earlier_form(state)):
                 return state, {**mark, "ended": False}
             checkpoints.discard(path)
         if self.damaged:

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvfs_jax.kernels.rollout import act
 from rvfs_jax.protocol import Simulator, is_key
 from rvfs_jax.run import codec
 
@@ -105,10 +105,23 @@ def _operations(program: Any) -> Iterator[Any]:
 
 
 def _episode_step(key: Array, sim: Simulator) -> Any:
-    return sim.step(key, sim.init(key), jnp.int32(0))
+    return sim.step(key, sim.init(key), sim.actions.blank())
 
 
-def settings(key: Array, env: Any, algorithm: Any, **others: Any) -> dict[str, Any]:
+def _behaviour(key: Array, sim: Simulator, baseline: Any) -> str:
+    """A digest of what a baseline does at some start states and layers."""
+
+    def one(key: Array, layer: Array) -> Array:
+        return act(key, key, sim, baseline, sim.init(key), layer)
+
+    actions = jax.jit(jax.vmap(one))(jax.random.split(key, 64), np.arange(64, dtype=np.int32) % sim.horizon)
+    arrays = [x for x in jax.tree.leaves(baseline) if isinstance(x, jax.Array | np.ndarray)]
+    return _digest(
+        [np.round(np.asarray(actions), 3), *arrays, *(str(x) for _, x in _flatten("", baseline, 0))]
+    )
+
+
+def settings(key: Array, env: Any, algorithm: Any, baseline: Any = None, **others: Any) -> dict[str, Any]:
     """All that a run's result depends on. The environment is traced, and is not stepped."""
     sim = Simulator.of(env)
     return {
@@ -116,8 +129,10 @@ def settings(key: Array, env: Any, algorithm: Any, **others: Any) -> dict[str, A
         "key_kind": str(jax.random.key_impl(key)),
         "x64": bool(jax.config.read("jax_enable_x64")),
         **others,
-        "horizon": sim.horizon,
-        "num_actions": sim.num_actions,
+        "horizon": None if sim.endless else sim.horizon,
+        "num_actions": np.asarray(sim.actions.num_actions).tolist(),
+        **({} if sim.bounds is None else {"action_bounds": _digest(sim.bounds)}),
+        **({} if baseline is None else {"baseline": _behaviour(key, sim, baseline)}),
         "stationary": bool(getattr(env, "stationary", False)),
         **dict(_flatten("action_points", getattr(env, "action_points", None))),
         **dict(_flatten("algorithm", algorithm)),

@@ -18,12 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import background, chance, migration
-from rvfs_jax.adaptation.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
-from rvfs_jax.adaptation.scoring import SHORTFALL, Score, returned_round, score_of, shortfall
 from rvfs_jax.callbacks import own_errors
 from rvfs_jax.checks import check_start
-from rvfs_jax.protocol import Simulator, SimulatorError
+from rvfs_jax.compat import migration
+from rvfs_jax.driver import background, baseline, chance
+from rvfs_jax.driver.base import Algorithm, Info, Ledger, Outcome, OutOfStepsError, Status
+from rvfs_jax.driver.scoring import SHORTFALL, Score, returned_round, score_of, shortfall
+from rvfs_jax.driver.stream import LEAST_STEPS
+from rvfs_jax.policies.base import Policy, Rule
+from rvfs_jax.protocol import RUN_STEPS, Simulator, SimulatorError
 from rvfs_jax.pytrees import storable
 from rvfs_jax.run import codec, devices, final_score, identity, storage
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, RESULT, RunFolder
@@ -39,8 +42,8 @@ MOST_STEPS = 10**12
 _WORK_PER_CHECKPOINT = 20
 """A large state is saved less often, so that saving takes at most one part in this many of the time."""
 
-_GRACE_SECONDS = 2.5
-"""How long after a signal a step on a host simulator may still end, and then the final score."""
+_SHORTEST_RUN, _RUNS = 1000, 500
+"""With no end, a run that is scored in training lasts this long, or longer while the budget has this many."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Job:
     progress: Callable[[Progress], Any] | None
     callback: Callable[[int, dict[str, Any]], Any] | None
     stop: threading.Event
+    baseline: Any = None
 
 
 @storable
@@ -78,6 +82,8 @@ class RunState:
     memory_bytes: int = 0
     random: list[Any] | None = None  # the score of random play
     judged: int = 0  # the rounds that it has been held against
+    form: int = 1
+    verdict: baseline.Verdict | None = None
 
     def stored(self) -> RunState | dict[str, Any]:
         """What a checkpoint holds. A state that is a dict is stored with no name of a class around it."""
@@ -117,7 +123,7 @@ class Run:
         self.usual_steps = DEFAULT_MAX_HOST_STEPS if self.host else DEFAULT_MAX_STEPS
         self.folder = RunFolder(path) if path is not None and devices.is_leader() else None
         self.budgets: list[dict[str, Any]] = [{"from_step": 0, "max_steps": job.max_steps}]
-        self.knew_random = True  # False if the run began before random play was measured
+        self.baseline: Any = None
         self.clock = CompileClock()
         self.warnings: list[str] = []
         self.unwritten: set[str] = set()  # what the folder lacks because a write failed
@@ -145,7 +151,7 @@ class Run:
 
     def _rescue(self, error: Any) -> None:
         """Put the best policy so far on the error, and in the folder."""
-        if not self.now.rounds:
+        if not (self.now.rounds or self.baseline):
             return
         error.policy, place = self._outcome().policy, "this error's attribute `policy`"
         if self.folder is not None:
@@ -160,7 +166,14 @@ class Run:
 
     def _outcome(self) -> Outcome:
         """The algorithm's, with policies that give the simulator's own actions, on one device."""
-        outcome = self.job.algorithm.outcome(self.now.state, self.now.ledger, self.sim)
+        outcome, verdict = (
+            self.job.algorithm.outcome(self.now.state, self.now.ledger, self.sim),
+            self.now.verdict,
+        )
+        if self.baseline is not None and not (verdict and verdict["improved"]):
+            is_rule = isinstance(self.baseline, Policy) and isinstance(self.baseline.family.value, Rule)
+            notes = (*outcome.notes, *[baseline.STORAGE] * is_rule)
+            outcome = outcome._replace(policy=self.baseline, best_policy=None, planner=None, notes=notes)
         both: list[Any] = [outcome.policy, outcome.best_policy]
         policy, best = (x.acting_in(self.sim) if hasattr(x, "acting_in") else x for x in both)
         held: Any = {"policy": policy, "best_policy": best, "planner": outcome.planner}
@@ -183,10 +196,23 @@ class Run:
     def _fresh(self) -> RunState:
         max_steps, patient = self._budget(0)
         ledger = Ledger(jnp.asarray(self.key), max_steps, self.job.memory, patient)
-        return RunState(ledger, self.job.algorithm.init(ledger, self.sim))
+        self._set_budget(ledger, 0)
+        if self.baseline is not None:
+            baseline.try_out(ledger, self.sim, self.baseline)
+        return RunState(ledger, self.job.algorithm.init(ledger, self.sim), form=migration.FORM)
+
+    def _set_budget(self, ledger: Ledger, step: int) -> None:
+        ledger.max_steps, ledger.patient = self._budget(step)
+        steps = ledger.max_steps if ledger.patient else LEAST_STEPS
+        self.sim = self.sim.lasting(int(np.clip(steps // _RUNS, _SHORTEST_RUN, RUN_STEPS)))
+        ledger.kept_back = 0 if self.baseline is None else baseline.kept_back(ledger.max_steps, self.sim)
 
     def _start(self) -> None:
         self.sim = Simulator.of(self.job.env).for_training(self.key, devices.mesh_of(self.job.devices))
+        self.any_task = getattr(self.job.algorithm, "takes_any_task", False)
+        self.sim = self.sim if self.any_task else self.sim.listed()
+        if self.job.baseline is not None:
+            self.baseline = baseline.checked(self.key, self.sim, self.job.baseline)
         self.now = self._fresh()  # Its checks come first, so that bad settings leave no folder.
         check_start(self.key, self.sim)
         if self.path is not None:
@@ -200,11 +226,15 @@ class Run:
             "command": self.command,
             "budgets": self.budgets,
             "settings": identity.settings(
-                self.key, job.env, job.algorithm, devices=max(len(job.devices), 1), memory=job.memory
+                self.key,
+                job.env,
+                job.algorithm,
+                devices=max(len(job.devices), 1),
+                memory=job.memory,
+                baseline=job.baseline,
             ),
             "versions": identity.versions(),
             "platform": jax.default_backend(),
-            "random_play": True,
             "optimal_return": final_score.optimal_return(job.env),
         }
 
@@ -224,7 +254,7 @@ class Run:
                 f"{self.path} was started under other {' and another '.join(changed)}, so the resumed run "
                 "may differ from an unbroken one."
             )
-        budget, self.budgets, self.knew_random = self._budget(0), stored["budgets"], "random_play" in stored
+        budget, self.budgets = self._budget(0), stored["budgets"]
         if buffer is not None:
             try:
                 self.now = RunState.of(codec.unpack(buffer))
@@ -235,9 +265,9 @@ class Run:
                 ) from None
             if "version" not in mark:
                 self._upgrade(mark["ended"])
-            if migration.has_old_stream(self.now.state) and not mark["ended"]:
-                # That learner cannot be replayed, so the latest budget holds from here.
-                self.now.status, self.now.message = None, ""
+            migration.whole_rounds(self.now.state, self.now.ledger)
+            if self.now.form < migration.FORM and not mark["ended"]:  # The latest budget holds from here.
+                self.now.status, self.now.message, self.now.form = None, "", migration.FORM
                 self.now.whole_steps = max(self.now.whole_steps, self.budgets[-1]["from_step"])
         elif budget != self._budget(0):
             self.now = self._fresh()
@@ -271,19 +301,20 @@ class Run:
     def _advance(self) -> tuple[Any, Info]:
         """One step of the algorithm. On a host simulator that can take minutes, so a signal may undo it."""
         now = self.now
-        step = functools.partial(self.job.algorithm.step, now.state, now.ledger, self.sim)
+        given = [self.baseline] * (self.any_task and self.baseline is not None)
+        step = functools.partial(self.job.algorithm.step, now.state, now.ledger, self.sim, *given)
         if not self.host:
             return step()
         before = copy.deepcopy((now.state, now.ledger))
         try:
-            return background.wait_for([step], _GRACE_SECONDS)[0]
+            return background.wait_for([step], background.GRACE_SECONDS)[0]
         except background.InterruptedStepError:
             now.state, now.ledger = before
             raise
 
     def _step(self, last: Info) -> Info:
         job, now, ledger = self.job, self.now, self.now.ledger
-        ledger.max_steps, ledger.patient = self._budget(now.whole_steps)
+        self._set_budget(ledger, now.whole_steps)
         try:
             if now.random is None or now.judged < len(now.rounds):
                 self._play_at_random(ended=False)
@@ -305,6 +336,10 @@ class Run:
                     self.folder.append_metrics(now.rounds[-1])
             if job.callback is not None:
                 job.callback(self.index, dict(now.rounds[-1]))
+        if self.baseline is not None and info.status is not None:
+            learnt = job.algorithm.outcome(now.state, ledger, self.sim).policy.acting_in(self.sim)
+            now.verdict = baseline.judge(ledger, self.sim, learnt, self.baseline)
+            self._charge(baseline.PHASE)
         if now.rounds and info.status is not None:
             with contextlib.suppress(background.InterruptedStepError):
                 self._play_at_random(ended=True)
@@ -320,14 +355,12 @@ class Run:
 
     def _play_at_random(self, ended: bool) -> None:
         now = self.now
-        if not self.knew_random and now.whole_steps < self.budgets[-1]["from_step"]:
-            return  # A replay must spend what the run did.
         own = score_of(returned_round(now.rounds)) if now.rounds else None
         ledger = dataclasses.replace(now.ledger, by_phase=dict(now.ledger.by_phase))  # A signal may drop it.
         work = functools.partial(
             chance.measure, Score(*now.random) if now.random else None, own, ended, ledger, self.sim
         )
-        known = background.wait_for([work], _GRACE_SECONDS)[0] if self.host else work()
+        known = background.wait_for([work], background.GRACE_SECONDS)[0] if self.host else work()
         now.random, now.judged = None if known is None else list(known), len(now.rounds)
         now.ledger.by_phase = ledger.by_phase
         self._charge("random")
@@ -374,12 +407,12 @@ class Run:
 
         def soon(scorer: Callable[..., Score | None], *args: Any) -> Score | None:
             work = functools.partial(scorer, self.key, job.env, *args, job.stop)
-            return background.wait_for([work], _GRACE_SECONDS)[0]
+            return background.wait_for([work], background.GRACE_SECONDS)[0]
 
         if job.scores == "none":
             return None, None
         with contextlib.suppress(background.InterruptedStepError):
-            score = soon(final_score.score_policy, policy, job.episodes)
+            score = soon(final_score.score_policy, policy, job.episodes, self._warn)
             if job.scores == "both" and planner is not None and not devices.any_process(job.stop.is_set()):
                 planned = soon(final_score.score_planner, planner)
         if score is None:
@@ -411,9 +444,12 @@ class Run:
         gap = shortfall(score, planner_score) if score and planner_score and best is None else None
         # The algorithm may have made the same comparison, on fewer episodes.
         late = [w for w in outcome.warnings if not (gap and w.startswith(SHORTFALL))] + ([gap] if gap else [])
-        random = Score(*now.random) if now.random else None
-        first = []
-        if now.status and (said := chance.verdict(score or score_of(returned_round(now.rounds)), random)):
+        random, first = Score(*now.random) if now.random else None, []
+        tested = {name: (x := (now.verdict or {}).get(name)) and Score(*x) for name in ("baseline", "gain")}  # type: ignore[misc]
+        if self.baseline is not None:
+            message = f"{baseline.text(now.verdict)} {message}".strip()
+        own = score if self.baseline is not None else score or score_of(returned_round(now.rounds))
+        if now.status and (said := chance.verdict(own, random)):
             first, message = [said], f"{said} {message}".strip()
         result = Result(
             policy=policy,
@@ -436,6 +472,9 @@ class Run:
             schedule=outcome.schedule,
             memory_bytes=now.memory_bytes,
             random_score=random,
+            baseline_score=tested["baseline"],
+            gain=tested["gain"],
+            improved=None if self.baseline is None else bool(now.verdict and now.verdict["improved"]),
         )
         if folder is not None and not finished and "policy" not in self.unwritten:
             with self._writing("result"):

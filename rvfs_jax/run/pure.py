@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation import plans
-from rvfs_jax.adaptation.base import Ledger
-from rvfs_jax.adaptation.stream import Stream
-from rvfs_jax.adaptation.sweep import Sweep, learner_for
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_shapes
+from rvfs_jax.driver import plans
+from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.stream import Stream
+from rvfs_jax.driver.sweep import Sweep, learner_for
 from rvfs_jax.learners import stream, sweep
 from rvfs_jax.learners.sweep.config import memory_needed, steps_of_a_round
-from rvfs_jax.policies.base import observation_spec
+from rvfs_jax.policies.base import as_policy, observation_spec
 from rvfs_jax.protocol import Environment, Simulator
 from rvfs_jax.run.devices import default_memory
 from rvfs_jax.run.loop import MOST_STEPS
@@ -24,7 +25,12 @@ from rvfs_jax.run.training import checked_memory, whole
 
 
 def learner(
-    env: Environment, algorithm: RVFS | Stream, *, max_steps: int, memory: int | None = None
+    env: Environment,
+    algorithm: RVFS | Stream,
+    *,
+    max_steps: int,
+    memory: int | None = None,
+    baseline: Any = None,
 ) -> stream.Learner | sweep.Learner:
     """A run as pure functions, for use inside your own `jit`, `vmap` and `scan`.
 
@@ -38,6 +44,7 @@ def learner(
             and no size grows.
         max_steps: the most simulator steps. The stream's learning rate falls to 0 over them.
         memory: the bytes that one seed's arrays should stay within; by default as for `train`.
+        baseline: a rule or a policy for the stream to clone at first. No test follows: see `compare`.
     """
     if isinstance(algorithm, RVFS) and algorithm.schedule == "stream":
         if algorithm.max_rounds:
@@ -62,13 +69,15 @@ def learner(
     check_shapes(key, env)
     sim = Simulator.of(env)
     if isinstance(algorithm, RVFS):
-        return _sweep(key, sim, algorithm, max_steps, memory)
+        if baseline is not None:
+            raise ValueError("Only the stream starts from a baseline. Leave it out, or pass Stream().")
+        return _sweep(key, sim.listed(), algorithm, max_steps, memory)
     config = algorithm.configure(key, sim, max_steps, memory)
     if not config.iterations:
         raise ValueError(
             f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}."
         )
-    return stream.Learner(sim, config)
+    return algorithm.learner(sim, config, None if baseline is None else as_policy(key, sim, baseline))
 
 
 def _sweep(key: Array, sim: Simulator, algorithm: RVFS, max_steps: int, memory: int) -> sweep.Learner:
@@ -80,6 +89,9 @@ def _sweep(key: Array, sim: Simulator, algorithm: RVFS, max_steps: int, memory: 
     plan = dataclasses.replace(plan, states=settings.core_size or plan.states, first=False)
     plans.refuse_memory(memory_needed(plan, recipe.problem), recipe.problem)
     made = learner_for(ledger, recipe, plan)
+    made = dataclasses.replace(
+        made, config=dataclasses.replace(made.config, scoring=np.float32(0), audits=np.int32(0))
+    )
     least, most = steps_of_a_round(made.config, sim)
     if max_steps < least:
         raise ValueError(
@@ -89,5 +101,5 @@ def _sweep(key: Array, sim: Simulator, algorithm: RVFS, max_steps: int, memory: 
     return dataclasses.replace(
         made,
         iterations=int(np.clip(max_steps // most, 1, algorithm.max_rounds or max_steps)),
-        allowance=min(most, max_steps),
+        allowance=np.int32(min(most, max_steps, 1 << 30)),
     )

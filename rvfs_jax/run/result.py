@@ -6,9 +6,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from rvfs_jax.adaptation.base import Status
-from rvfs_jax.adaptation.scoring import Score
-from rvfs_jax.policies.planner import Planner
+from rvfs_jax.driver.base import Status
+from rvfs_jax.driver.scoring import Score
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -17,7 +16,7 @@ class Result:
 
     policy: Any  # executable: `policy(obs, layer, legal=None)`, or a mixture of such
     best_policy: Any  # a mixture's best member; otherwise `policy`
-    planner: Planner | None
+    planner: Any  # `planner(key, state, layer)`, which needs the simulator; or None
     status: Status
     message: str  # why the run ended, and the remedy if it ended early
     simulator_steps: int
@@ -30,12 +29,21 @@ class Result:
     compile_seconds: float  # tracing, lowering and compiling
     seconds_by_phase: dict[str, float]  # compilation left out
     devices: int
-    score: Score | None = None  # of `policy` on fresh episodes after training; set with a `run_dir`
+    score: Score | None = (
+        None  # of `policy` on fresh episodes after training; set with a `run_dir`, or with no end
+    )
     planner_score: Score | None = None  # likewise; neither counts in `simulator_steps`
     run_dir: Path | None = None  # the folder, if all of the result reached it
     schedule: str | None = None  # the one that gave the policy, if the algorithm is RVFS
     memory_bytes: int = 0  # the most that the run's own arrays held between two steps
     random_score: Score | None = None  # of uniformly random legal actions; None if the budget was too small
+    baseline_score: Score | None = None  # in the paired test, if there was a baseline and a budget to test it
+    gain: Score | None = (
+        None  # of the learnt policy over the baseline there; `gain.interval` is its 95% interval
+    )
+    improved: bool | None = (
+        None  # with a baseline: whether the gain was shown. If not, `policy` is the baseline.
+    )
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""
@@ -45,6 +53,7 @@ class Result:
                 ("", self.score),
                 ("planner_", self.planner_score),
                 ("random_", self.random_score),
+                *([("baseline_", self.baseline_score), ("gain_", self.gain)] * (self.improved is not None)),
             )
             for name, field in (
                 ("return_mean", "mean"),
@@ -65,6 +74,11 @@ class Result:
             "status": str(self.status),
             "message": self.message,
             **scores,
+            **(
+                {}
+                if self.improved is None
+                else {"improved": self.improved, "gain_interval": self.gain and list(self.gain.interval)}
+            ),
             **{name: getattr(self, name) for name in (*plain, "steps_by_phase", "seconds_by_phase")},
             "notes": list(self.notes),
             "warnings": list(self.warnings),

@@ -17,10 +17,11 @@ import safetensors.numpy
 
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
-from rvfs_jax.policies.base import Constant, Policy
+from rvfs_jax.policies.base import Constant, Policy, Rule
 from rvfs_jax.policies.decoder import DecoderPolicies
 from rvfs_jax.policies.finite import FinitePolicies, GreedyMembers
 from rvfs_jax.policies.linear import Linear
+from rvfs_jax.policies.lookahead import Lookahead
 from rvfs_jax.policies.mixture import Mixture
 from rvfs_jax.policies.nearest import Nearest
 from rvfs_jax.policies.neural import Neural
@@ -31,8 +32,11 @@ from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
 from rvfs_jax.run.folder import POLICY
 
-VERSION = 3
-"""Version 2 adds `points`, and 3 `names`. A policy is written as the lowest that holds it, for older code."""
+VERSION = 4
+"""Version 2 adds `points`, 3 `names`, and 4 parts, `bounds` and a horizon of null.
+
+A policy is written as the lowest that holds it, for older code.
+"""
 
 _ENTRY = "rvfs-jax policy"
 
@@ -47,6 +51,7 @@ FAMILIES: dict[str, type] = {
     "nearest": Nearest,
     "neural": Neural,
     "projected": Projected,
+    "rule": Rule,
 }
 """The only classes that a file can make `load` build. These names and their fields are part of the format."""
 
@@ -62,10 +67,11 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     check_trained(policy, "save")
     single = policy.members if isinstance(policy, Mixture) else policy
     weights = policy.weights if isinstance(policy, Mixture) else None
-    points = {} if single.points is None else {"points": single.points}
+    points = {name: x for name in ("points", "bounds") if (x := getattr(single, name)) is not None}
+    plain = single.kind.single and single.horizon is not None
     skeleton, arrays = codec.encode({"params": single.params, "weights": weights, **points}, types={})
     header = {
-        "version": VERSION if single.names else 2 if points else 1,
+        "version": VERSION if not plain else 3 if single.names else 2 if points else 1,
         **({"names": single.names} if single.names else {}),
         "family": _describe(single.family.value),
         "horizon": single.horizon,
@@ -93,7 +99,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Args:
         path: the file, or a run folder.
-        like: needed only if the policy holds the caller's own code (a feature map, a module, decoders or
+        like: needed only if the policy holds the caller's own code (a feature map, a network, a rule, decoders or
             a policy class). Give whichever is at hand: the algorithm that was trained, its value class or
             policy class, a policy made with them, or that code itself.
 
@@ -109,12 +115,17 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         family,
         held["params"],
         header["horizon"],
-        header["num_actions"],
+        _tuples(header["num_actions"]),
         _tuples(header["spec"]),
         held.get("points"),
         _tuples(header.get("names")),
+        held.get("bounds"),
     )
     return policy if held["weights"] is None else Mixture(policy, held["weights"])
+
+
+def holds_rule(path: Path) -> bool:
+    return _read(path / POLICY if path.is_dir() else path)[0]["family"].get("name") == "rule"
 
 
 def is_whole(path: Path) -> bool:
@@ -126,8 +137,11 @@ def is_whole(path: Path) -> bool:
 
 
 def check_trained(policy: Any, verb: str) -> None:
-    if isinstance(policy, Planner):
-        raise ValueError(f"A planner runs the simulator, which no file holds. You can {verb} result.policy.")
+    if isinstance(policy, Planner | Lookahead):
+        raise ValueError(
+            f"A planner runs the simulator, which no file holds. You can {verb} result.policy, "
+            "and make a planner from that with rvfs.lookahead."
+        )
     if not isinstance(policy, Policy | Mixture):
         raise ValueError(
             f"{verb} takes a path and then a trained policy such as result.policy, "
@@ -193,6 +207,7 @@ def _describe(family: Any) -> dict[str, Any]:
     return {
         "name": name,
         **({"arrays": arrays} if arrays else {}),
+        **({"network": type(fields["network"]).__name__} if fields.get("network") is not None else {}),
         "fields": {field: value for field, value in fields.items() if _is_data(value)},
         "code": {field: _count(value) for field, value in fields.items() if not _is_data(value)},
     }
@@ -217,7 +232,7 @@ def _rebuild(path: Path, stored: dict[str, Any], like: Any) -> Any:
         given = "" if like is None else f", which like={like!r:.80} does not supply"
         return ValueError(
             f"The policy in {path} holds your own {what}{given}. Code is not stored: pass the algorithm, "
-            "value class or policy class that it was trained with as load(path, like=...)."
+            "class, network or rule that it was trained with as load(path, like=...)."
         )
 
     holders = list(_holders(like))
@@ -238,6 +253,8 @@ def _rebuild(path: Path, stored: dict[str, Any], like: Any) -> Any:
         code = next((x for x in found if x is not None), None)
         if code is None:
             raise lacking(name)
+        if name == "network" and type(code).__name__ != stored.get("network", type(code).__name__):
+            raise lacking(f"network {stored['network']}")
         if _count(code) != count:
             raise lacking(name if count is None else f"{count} {name}")
         fields[name] = tuple(code) if isinstance(code, list) else code

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from rvfs_jax.adaptation.background import helper_name
+from rvfs_jax.driver.background import helper_name
 
 
 class CompileClock:

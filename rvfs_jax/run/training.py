@@ -15,10 +15,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation.background import with_jax_settings
-from rvfs_jax.adaptation.base import Algorithm
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing
+from rvfs_jax.driver.background import with_jax_settings
+from rvfs_jax.driver.base import Algorithm
+from rvfs_jax.driver.steps import Driven, Learner
 from rvfs_jax.protocol import Environment
 from rvfs_jax.run import caches, folder
 from rvfs_jax.run.devices import asked_for, choose, default_memory, from_leader
@@ -34,7 +35,7 @@ _MOST_THREADS = 8
 def train(
     key: Array,
     env: Environment,
-    algorithm: Algorithm | None = None,
+    algorithm: Algorithm | Learner | None = None,
     *,
     max_steps: int | None = None,
     run_dir: str | os.PathLike[str] | None = None,
@@ -44,6 +45,7 @@ def train(
     devices: int | Sequence[Any] | None = None,
     memory: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    baseline: Any = None,
 ) -> Result:
     """Learn a policy for `env`.
 
@@ -52,7 +54,7 @@ def train(
     Args:
         key: the random key. The same key and settings give the same result.
         env: the environment.
-        algorithm: `RVFS()` by default.
+        algorithm: `RVFS()` by default. It may be any `Learner`, such as `rvfs.learner` gives.
         max_steps: the most simulator steps; by default 50 million, or 10 million for a `host` environment.
         run_dir: a new or empty folder for the settings, metrics, checkpoints, policy and scores.
         resume: continue the run in `run_dir`, or start it if there is none. Of its settings only
@@ -64,13 +66,15 @@ def train(
             processes.
         memory: the bytes that the run's arrays should stay within: 2 GiB, or more on an accelerator.
         checkpoint_seconds: the least time between checkpoints. 0 saves after every step.
+        baseline: a rule `(observation, layer, legal=None)` or a trained policy, to start from. A tenth of the
+            steps goes to a paired test, and unless that shows a gain the baseline itself is returned.
 
     Raises:
         ValueError: for a bad environment, setting or folder, before any work.
         SimulatorError: for a non-finite reward or observation, when it is first seen. It is a `ValueError`,
             and its `policy` is the best one so far.
     """
-    refuse_tracing("train", key, env, max_steps)
+    refuse_tracing("train", key, env, max_steps, *getattr(algorithm, "__dict__", {}).values())
     (result,) = run_all(
         [key],
         env,
@@ -83,6 +87,7 @@ def train(
         devices=devices,
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
+        baseline=baseline,
     )
     return result
 
@@ -90,7 +95,7 @@ def train(
 def train_seeds(
     keys: Array | Sequence[Array],
     env: Environment,
-    algorithm: Algorithm | None = None,
+    algorithm: Algorithm | Learner | None = None,
     *,
     max_steps: int | None = None,
     run_dir: str | os.PathLike[str] | None = None,
@@ -100,6 +105,7 @@ def train_seeds(
     devices: int | Sequence[Any] | None = None,
     memory: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    baseline: Any = None,
 ) -> list[Result]:
     """`train` for each of `keys`, side by side in threads that share one compilation.
 
@@ -123,6 +129,7 @@ def train_seeds(
         devices=devices,
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
+        baseline=baseline,
     )
 
 
@@ -152,7 +159,7 @@ def seed_paths(
 def run_all(
     keys: Sequence[Array],
     env: Environment,
-    algorithm: Algorithm | None,
+    algorithm: Algorithm | Learner | None,
     *,
     paths: Sequence[Path | None],
     max_steps: int | None,
@@ -167,6 +174,7 @@ def run_all(
     stop: threading.Event | None = None,
     episodes: int | None = None,
     commands: Sequence[dict[str, Any]] | None = None,
+    baseline: Any = None,
 ) -> list[Result]:
     """What `train`, `train_seeds` and the command line share.
 
@@ -202,11 +210,12 @@ def run_all(
             devices=chosen,
             resume=resume,
             checkpoint_seconds=checkpoint_seconds,
-            scores=scores or ("both" if stored else "none"),
+            scores=scores or ("both" if stored else "policy" if env.horizon is None else "none"),
             episodes=episodes,
             progress=_in_turn(report, turn),
             callback=_in_turn(callback, turn),
             stop=stop,
+            baseline=baseline,
         )
         runs = [Run(job, i, key, paths[i], commands[i] if commands else None) for i, key in enumerate(keys)]
         if resume and parent is not None:
@@ -261,9 +270,12 @@ def whole(name: str, value: Any) -> int:
 def checked(algorithm: Any) -> Algorithm:
     if algorithm is None:
         return RVFS()
+    if isinstance(algorithm, Learner) and not isinstance(algorithm, type | Algorithm):
+        return Driven(algorithm)
     if isinstance(algorithm, type) or not isinstance(algorithm, Algorithm):
         raise ValueError(
-            f"algorithm must be an object such as RVFS() or RVFS(values=values.Linear()), not {algorithm!r}."
+            f"algorithm must be an object such as RVFS() or Stream(), or a learner with iterations, init, step "
+            f"and policy, not {algorithm!r}."
         )
     return algorithm
 

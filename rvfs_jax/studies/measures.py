@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation.scoring import returned_round
+from rvfs_jax.driver.scoring import returned_round
 from rvfs_jax.kernels import backup, rollout
 from rvfs_jax.policies.planner import Planner
 from rvfs_jax.pytrees import take
@@ -63,7 +63,7 @@ def backup_error(key: Array, result: Result) -> float | None:
 
     A backup is unbiased, so its error is its spread over repeats.
     """
-    if result.planner is None or not result.rounds:
+    if not isinstance(result.planner, Planner) or not result.rounds:
         return None
     draws = np.asarray(_repeated_backups(key, result.planner, result.best_policy), np.float64)
     known = np.isfinite(draws).all(1)

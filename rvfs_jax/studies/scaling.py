@@ -18,8 +18,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.adaptation.base import Status
+from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing
+from rvfs_jax.driver.base import Status
+from rvfs_jax.driver.baseline import checked as checked_baseline
+from rvfs_jax.driver.stream import Stream
+from rvfs_jax.protocol import Simulator
 from rvfs_jax.run import identity, training
 from rvfs_jax.run.interrupts import stop_requests
 from rvfs_jax.run.progress import Progress, reporter
@@ -57,6 +61,7 @@ def scale(
     devices: int | Sequence[Any] | None = None,
     memory: int | None = None,
     checkpoint_seconds: float = training.CHECKPOINT_SECONDS,
+    baseline: Any = None,
 ) -> Study:
     """Train at each value of one setting, score each policy on fresh episodes, and fit exponents.
 
@@ -73,7 +78,7 @@ def scale(
         progress: as for `train`. `Progress.run` is the index of the row.
         callback: is given each new row.
         episodes: of each score; by default 1,000.
-        max_steps, devices, memory, checkpoint_seconds: as for `train`, for each run.
+        max_steps, devices, memory, checkpoint_seconds, baseline: as for `train`, for each run.
 
     Raises:
         ValueError: for a bad name or value, before anything runs.
@@ -100,6 +105,7 @@ def scale(
         devices=devices,
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
+        baseline=baseline,
     )
 
 
@@ -135,6 +141,8 @@ def _point(name: str, value: Any, env: Any, algorithm: Any, max_steps: int | Non
             raise ValueError("max_steps is both set and varied. Give it once.")
         return Point(count, env, algorithm, training.whole(name, value))
     fields = {f.name: str(f.type) for f in dataclasses.fields(algorithm) if f.init}
+    if name not in fields and algorithm in (RVFS(), RVFS(schedule="stream")) and name in vars(Stream()):
+        return _point(name, value, env, Stream(), max_steps)
     if name not in fields:
         raise unknown_name(name, ["max_steps", *fields, "horizon"])
     value = count if "int" in fields[name] else value
@@ -150,6 +158,7 @@ def run_study(
     resume: bool,
     progress: bool | Callable[[Progress], Any],
     callback: Callable[[Row], Any] | None,
+    baseline: Any = None,
     **settings: Any,
 ) -> Study:
     """What `scale` and the command share. `settings` go to every run."""
@@ -167,6 +176,9 @@ def run_study(
     for point in points:
         check_shapes(first, point.env)
         training.check_settings(point.env, point.max_steps, progress, **settings)
+        if baseline is not None:
+            checked_baseline(first, Simulator.of(point.env), baseline)
+    settings["baseline"] = baseline
     rows: list[Row] = []
 
     def study_of(some: Sequence[Row]) -> Study:
@@ -220,7 +232,7 @@ def _report_as(index: int, report: Callable[[Progress], Any], progress: Progress
 def _record(point: Point, keys: Mapping[int, Array], settings: dict[str, Any]) -> dict[str, Any]:
     """All that a value's rows depend on. The first seed and its key stand for the others."""
     seed, key = next(iter(keys.items()))
-    given = {name: settings[name] for name in ("episodes", "memory")}
+    given = {name: settings[name] for name in ("episodes", "memory", "baseline")}
     return {
         "settings": identity.settings(key, point.env, point.algorithm, max_steps=point.max_steps, **given),
         "versions": identity.versions(),

@@ -19,7 +19,7 @@ import numpy as np
 import rvfs_envs
 import rvfs_jax as rvfs
 from rvfs_jax import encoding
-from rvfs_jax.adaptation import stream
+from rvfs_jax.driver import stream
 from rvfs_jax.policies.base import Examples
 from rvfs_jax.pytrees import Bundle, stack, take
 from rvfs_jax.run import folder, storage

@@ -32,10 +32,9 @@ def cause(attribute: str) -> str:
 def episode(stack: Layers, seed: int, tell: bool, horizon: int) -> float:
     """The return of random play, or for an odd seed of one action wherever it is legal."""
     rng = np.random.default_rng(seed)
-    now, total, steady = stack.reset(new_seed(rng), tell), 0.0, len(stack.actions) - 1
+    now, total = stack.reset(new_seed(rng), tell), 0.0
     for _ in range(min(horizon, _STEPS)):
-        keeps = seed % 2 and (now.mask is None or now.mask[steady])
-        now = stack.step(new_seed(rng), steady if keeps else stack.random_action(rng, now.mask))
+        now = stack.step(new_seed(rng), stack.random_action(rng, now.mask, steady=bool(seed % 2)))
         total += now.reward
         if now.done:
             break

@@ -65,6 +65,49 @@ def choose_horizon(name: str, horizon: int | None, limit: int | None = None, set
     return horizon
 
 
+def rekeyed(key: jax.Array, old: jax.Array) -> jax.Array:
+    """Fresh random bits, in the form of a key that a simulator keeps in its state."""
+    words = jax.random.key_data(old) if (typed := old.dtype != np.uint32) else old
+    new = jax.random.bits(key, words.shape, jnp.uint32)
+    return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if typed else new
+
+
+def alike(first: Any, second: Any) -> jax.Array:
+    """Whether two results agree, but for rounding."""
+
+    def close(x: Any, y: Any) -> jax.Array:
+        return jnp.allclose(jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32), 1e-3, 1e-4, True)
+
+    return jnp.array(jax.tree.leaves(jax.tree.map(close, first, second))).all()
+
+
+def prove(adapter: Any, name: str, own_step: Callable[[jax.Array, Any, jax.Array], tuple[Any, ...]]) -> None:
+    """Hold an adapter to the object that it was given, along random episodes.
+
+    `own_step(key, state, action)` gives that object's observation, reward and end from an adapter's state.
+    """
+
+    def episode(key: jax.Array) -> jax.Array:
+        def step(state: AdapterState, key: jax.Array) -> tuple[AdapterState, jax.Array]:
+            action = adapter._some_action(jax.random.fold_in(key, 1))
+            (seen, reward, done), (after, paid) = (
+                own_step(key, state, action),
+                adapter.step(key, state, action),
+            )
+            same = alike((reward, done), (paid, after.done)) & (
+                after.done | alike(seen, adapter.observe(after))
+            )
+            return after, same | state.done
+
+        return jax.lax.scan(step, adapter.init(key), jax.random.split(key, min(adapter.horizon - 1, 50)))[1]
+
+    if not (same := np.asarray(jax.jit(episode)(jax.random.key(0)))).all():
+        raise ValueError(
+            f"After {same.argmin() + 1} steps, {name} and its adapter differ. Make its step a pure function "
+            "of its state and the action."
+        )
+
+
 def ignores_clock(step: Callable[[jax.Array, jax.Array], Any]) -> bool:
     """Whether `step(key, clock)` can be computed without the clock, which JAX then prunes as unused."""
 
@@ -85,7 +128,8 @@ class JaxAdapter:
     """
 
     horizon: int
-    num_actions: int
+    num_actions: int | tuple[int, ...] | None = None
+    action_bounds: tuple[np.ndarray, np.ndarray] | None = None
     optimal_return: float | None = None
     action_points: np.ndarray | None = None  # [A, ...]: with `bins`, what each action is
 
@@ -94,6 +138,22 @@ class JaxAdapter:
 
     def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
         raise NotImplementedError
+
+    def _some_action(self, key: jax.Array) -> jax.Array:
+        """One at random, legal or not."""
+        if self.action_bounds is not None:
+            return jax.random.uniform(key, self.action_bounds[0].shape, jnp.float32, *self.action_bounds)
+        return jax.random.randint(key, np.shape(self.num_actions), 0, np.array(self.num_actions), jnp.int32)
+
+    def _take_box(
+        self, name: str, bins: int | None, low: Any, high: Any, shape: tuple[int, ...], dtype: Any
+    ) -> None:
+        """Real actions as they are, or on a grid with `bins`."""
+        if bins is None:
+            self.action_bounds = _grid.bounds(name, low, high, shape, dtype)
+        else:
+            self.action_points = _grid.points(name, bins, low, high, shape, dtype)
+            self.num_actions = len(self.action_points)
 
     def _settle(self, name: str) -> None:
         """Find the state's dtypes: many simulators start a field as an int and step it to a float."""
@@ -106,7 +166,7 @@ class JaxAdapter:
         def both() -> AdapterState:
             key = jax.random.key(0)
             first = jax.tree.map(jnp.asarray, self._reset(key))
-            return jax.tree.map(widen, first, self._advance(key, first, jnp.int32(0))[0])
+            return jax.tree.map(widen, first, self._advance(key, first, self._some_action(key))[0])
 
         try:
             self._template = jax.eval_shape(both)
@@ -124,7 +184,7 @@ class JaxAdapter:
         return self._cast(self._reset(key))
 
     def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
-        after, reward = self._advance(key, state, _grid.index_of(action, self.action_points))
+        after, reward = self._advance(key, state, _grid.taken(action, self))
         after = jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, self._cast(after))
         return after, jnp.where(state.done, 0, jnp.asarray(reward, jnp.float32).reshape(()))
 

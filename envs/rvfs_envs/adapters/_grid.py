@@ -1,4 +1,4 @@
-"""A simulator's own actions: a grid of points in a box, or numbers that do not start at 0."""
+"""A simulator's own actions: a box or a grid of points in it, or numbers that do not start at 0."""
 
 import math
 from typing import Any
@@ -24,13 +24,23 @@ def refuse_bins(name: str, bins: Any) -> None:
         raise ValueError(f"{name} has discrete actions already. Leave bins out.")
 
 
+def bounds(
+    name: str, low: Any, high: Any, shape: tuple[int, ...], dtype: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """As float32, rounded inwards."""
+    low, high = (np.broadcast_to(np.asarray(end, np.float64), shape) for end in (low, high))
+    if not ((np.abs([low, high]) < 1e38).all() and np.issubdtype(dtype, np.floating)):
+        raise ValueError(
+            f"The actions of {name} are a Box of {np.dtype(dtype)} from {low.min():g} to {high.max():g}, and not "
+            "real numbers within bounds. Give its space finite bounds, or take off the wrapper that lifts them."
+        )
+    ends = low.astype(np.float32), high.astype(np.float32)
+    inside = (np.where((x < low) | (x > high), np.nextafter(x, other), x) for x, other in (ends, ends[::-1]))
+    return next(inside), next(inside)
+
+
 def points(name: str, bins: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """`[bins ** size, *shape]`, ends included, in row-major order."""
-    if bins is None:
-        raise ValueError(
-            f"{name} has continuous actions, not discrete actions. Put them on a grid with the argument "
-            "bins, as in --env-arg bins=5."
-        )
     low, high = (np.broadcast_to(np.asarray(end, np.float64), shape).ravel() for end in (low, high))
     if not (np.isfinite([low, high]).all() and np.issubdtype(dtype, np.floating)):
         raise ValueError(f"bins needs real actions within bounds, and those of {name} are not. Wrap it so.")
@@ -56,6 +66,13 @@ def numbers(name: str, actions: range) -> np.ndarray | None:
     raise ValueError(
         f"The actions of {name} start at {actions.start:,}. Wrap it so that they start nearer 0."
     )
+
+
+def taken(action: Any, env: Any) -> jax.Array:
+    """An action as an adapter steps it: real numbers, the parts' numbers, or one number."""
+    if env.action_bounds is not None:
+        return jnp.asarray(action, jnp.float32).reshape(env.action_bounds[0].shape)
+    return index_of(action, env.action_points)
 
 
 def index_of(action: Any, grid: np.ndarray | None) -> jax.Array:

@@ -8,11 +8,12 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from rvfs_envs.adapters import _ale, _carry, _copies, _discovery, _generators, _masks, _proof
+from rvfs_envs.adapters import _ale, _carry, _copies, _discovery, _generators, _masks, _mujoco, _proof
 from rvfs_envs.adapters._description import Describer
 from rvfs_envs.adapters._hooks import Hooks
 from rvfs_envs.adapters._layers import REMEDY, Layers, Seen, layers_of
 from rvfs_envs.adapters._snapshot import Field, fingerprint
+from rvfs_envs.adapters._spaces import Space
 
 MAX_SNAPSHOT_BYTES = 2**20
 
@@ -69,7 +70,7 @@ class HostSimulator:
         env: gymnasium.Env,
         name: str,
         horizon: int,
-        actions: Sequence[Any],
+        actions: Space,
         capacity: int | None,
         hooks: Hooks | None,
     ) -> None:
@@ -81,6 +82,7 @@ class HostSimulator:
         self._emulator = _ale.Emulator(theirs[-1], name) if _ale.is_atari(theirs[-1]) else None
         swaps = {id(theirs[-1].ale): self._emulator} if self._emulator else {}
         alone = [*_generators.shared(theirs).values(), *([theirs[-1].ale] if self._emulator else [])]
+        alone += _mujoco.shared(theirs[-1])
         for (which, attribute), error in _copies.uncopyable(theirs, alone).items():
             if hooks is None:
                 raise ValueError(f"{name} cannot be copied (its attribute {attribute!r}: {error}). {REMEDY}")
@@ -120,10 +122,11 @@ class HostSimulator:
         draws = seeded != [fingerprint(x) for x in own.shared.values()]
         own.find_helpers()
         if self._hooks:
-            left = _copies.uncopyable(theirs, [*own.shared.values(), self._emulator])
+            left: Any = _copies.uncopyable(theirs, [*own.shared.values(), self._emulator])
+            left = [*left, *((len(theirs) - 1, name) for name in _mujoco.attributes(theirs[-1]))]
             own.left = stack.left = set(map(own.describe, left))
         self._tell = draws or bool(own.generators())
-        if len(stack.layers) > 1 and not self._emulator:
+        if len(stack.layers) > 1 and stack.actions.listed and not self._emulator:
             _masks.locate(stack, self._tell)
             own.places, own.flags = stack.places, stack.flags
         places = {i: stack.layers.index(x) for i, x in enumerate(copies) if x in stack.layers}
@@ -198,7 +201,7 @@ class HostSimulator:
             self._check_constants()
         return outcomes
 
-    def step(self, seeds: Sequence[int], snapshots: Sequence[bytes], actions: Sequence[int]) -> list[Outcome]:
+    def step(self, seeds: Sequence[int], snapshots: Sequence[bytes], actions: Any) -> list[Outcome]:
         with _generators.borrowed(self._shared):
             outcomes = []
             for seed, snapshot, action in zip(seeds, snapshots, actions, strict=True):

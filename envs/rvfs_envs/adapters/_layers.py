@@ -9,6 +9,7 @@ import numpy as np
 
 from rvfs_envs.adapters import _generators, _hooks, _masks
 from rvfs_envs.adapters._snapshot import Field, fingerprint
+from rvfs_envs.adapters._spaces import Space
 
 REMEDY = f"Keep what changes in attributes that can be copied, and set them all in reset(). {_hooks.REMEDY}"
 _NOT_STATE = {"env", "spec", "metadata", "render_mode", "_cached_spec", "_saved_kwargs", "_np_random_seed"}
@@ -39,16 +40,16 @@ def _checked(result: Any, call: str, *parts: str) -> Any:
 
 
 class Layers:
-    """`actions` holds what the simulator takes for each action's number."""
+    """An action here is in the library's form, which `actions` turns into the simulator's own."""
 
-    def __init__(self, layers: Sequence[Any], actions: Sequence[Any], emulator: Any = None) -> None:
+    def __init__(self, layers: Sequence[Any], actions: Space, emulator: Any = None) -> None:
         self.layers, self.env, self.actions, self.emulator = layers, layers[0], actions, emulator
         self.stock = type(self.env).__module__.startswith(_STOCK)
         self.generator = layers[-1].np_random
         if type(self.generator.bit_generator) is not np.random.PCG64:
             self.generator = np.random.default_rng(0)
         owners = (i for i, layer in enumerate(layers) if callable(getattr(layer, "action_masks", None)))
-        self.mask_owner, self.flags = next(owners, None), len(actions)
+        self.mask_owner, self.flags = next(owners, None), actions.flags
         self.places: np.ndarray | None = None  # of each action among the mask's flags; -1 if it has none
         self.left: set[str] = set()  # the attributes that the user's hooks look after, by description
         self.helpers: list[Field] = []  # attributes with a generator inside
@@ -99,9 +100,9 @@ class Layers:
         self.find_helpers()
         return self._seen(observation, 0.0, False, info)
 
-    def step(self, seed: int, action: int) -> Seen:
+    def step(self, seed: int, action: Any) -> Seen:
         self.seed(seed)
-        theirs = self.actions[action]
+        theirs = self.actions.own(action)
         try:
             result = self.env.step(copy.copy(theirs))
         except Exception as error:
@@ -113,6 +114,8 @@ class Layers:
 
     def legal(self, mask: Any) -> Any:
         """The simulator's mask, with a flag for each of the stack's own actions."""
+        if self.actions.cuts and len(mask) == len(self.actions.cuts) + 1 != self.flags:
+            mask = np.concatenate(mask)  # one for each part
         if np.shape(mask) != (self.flags,):
             raise ValueError(
                 f"The action mask has shape {np.shape(mask)}. Give one flag for each of the "
@@ -125,17 +128,15 @@ class Layers:
             mask = _masks.given(observation, info, self.flags)
         else:
             mask = self.layers[self.mask_owner].action_masks()
-        if mask is not None:
+        if (mask := None if self.actions.bounds else mask) is not None:
             mask = self.legal(mask)
-            done = done or not (self.stock or np.any(mask))
+            done = done or not (self.stock or all(map(np.any, np.split(np.asarray(mask), self.actions.cuts))))
         if not self.stock:  # the simulator may write the next step into the same buffers
             observation, mask = copy.deepcopy(observation), copy.copy(mask)
         return Seen(observation, float(np.asarray(reward).item()), bool(done), mask)
 
-    def random_action(self, rng: np.random.Generator, mask: Any) -> int:
-        if mask is None or not np.any(mask):
-            return int(rng.integers(len(self.actions)))
-        return int(rng.choice(np.flatnonzero(mask)))
+    def random_action(self, rng: np.random.Generator, mask: Any, steady: bool = False) -> Any:
+        return self.actions.random(rng, mask, steady)
 
     def attributes(self, left_too: bool = False) -> Iterator[tuple[Field, Any]]:
         """Those that may hold state."""

@@ -105,7 +105,9 @@ def _trace(stack: "Layers", spies: list[_Spy], tell: bool) -> None:
                 return
             seeds = rng.integers(1 << 62, size=_SEEDS).tolist()
             rows.append(
-                np.array([[_arriving(stack, spies[depth], x, a) for a in stack.actions] for x in seeds])
+                np.array(
+                    [[_arriving(stack, spies[depth], x, a) for a in stack.actions.listed] for x in seeds]
+                )
             )
             columns = np.concatenate(rows).T.tolist()
             stack.places = np.array([collections.Counter(x).most_common(1)[0][0] for x in columns])

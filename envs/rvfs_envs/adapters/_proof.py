@@ -22,7 +22,7 @@ class Move(NamedTuple):
     """One call on the user's own object."""
 
     seed: int
-    action: int | None  # None for a reset
+    action: Any  # None for a reset
     last: bool  # of the horizon, where a time limit that the adapter leaves out may end the episode
     seen: Seen
     attributes: dict[str, Any]  # fingerprints, by description
@@ -53,8 +53,7 @@ def _episode(
     seen = own.reset(seed := new_seed(rng), tell)
     moves = [Move(seed, None, False, seen, _attributes(own), helpers)]
     for layer in range(0 if seen.done else min(horizon, steps)):
-        keeps = steady and (seen.mask is None or seen.mask[-1])
-        action = len(own.actions) - 1 if keeps else own.random_action(rng, seen.mask)
+        action = own.random_action(rng, seen.mask, steady)
         seen = own.step(seed := new_seed(rng), action)
         moves.append(Move(seed, action, layer + 1 == horizon, seen, _attributes(own), {}))
         if seen.done:

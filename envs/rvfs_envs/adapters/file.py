@@ -10,37 +10,42 @@ from typing import Any
 
 from rvfs_envs import _checks as check
 from rvfs_envs.adapters._common import construct, keywords
+from rvfs_envs.adapters.brax import BraxAdapter
 from rvfs_envs.adapters.craftax import CraftaxAdapter
 from rvfs_envs.adapters.gymnasium import GymnasiumAdapter
 from rvfs_envs.adapters.gymnax import GymnaxAdapter
 from rvfs_envs.adapters.jumanji import JumanjiAdapter
+from rvfs_envs.adapters.navix import NavixAdapter
 from rvfs_envs.adapters.pgx import PgxAdapter
 from rvfs_envs.adapters.xminigrid import XMiniGridAdapter
 
-_ADAPTERS_OWN = {"bins", "stationary", "snapshot_bytes"}
-_MEMBERS = ("horizon", "num_actions", "init", "step", "observe")
+_ADAPTERS_OWN = {"bins", "stationary", "snapshot_bytes", "joint"}
+_MEMBERS = ("horizon", "init", "step", "observe")
 _FOREIGN: tuple[tuple[str, str, Any], ...] = (
     ("gymnasium", "Env", GymnasiumAdapter),
     ("gymnax.environments.environment", "Environment", GymnaxAdapter),
     ("gymnax.wrappers.purerl", "GymnaxWrapper", GymnaxAdapter),
     ("xminigrid.environment", "Environment", XMiniGridAdapter),
     ("jumanji", "Environment", JumanjiAdapter),
+    ("brax.envs.base", "Env", BraxAdapter),
+    ("navix", "Environment", NavixAdapter),
     ("pgx", "Env", PgxAdapter),
     ("craftax.environment_base.environment_bases", "EnvironmentNoAutoReset", CraftaxAdapter),
     ("craftax.environment_base.environment_bases", "EnvironmentAutoReset", CraftaxAdapter),
 )
 
 
+def member_of(path: str, member: str) -> Any:
+    """Run the file, and take what has this name."""
+    if not hasattr(module := _run(Path(path).expanduser()), member):
+        known = (n for n, x in vars(module).items() if n[0] != "_" and not inspect.ismodule(x))
+        raise check.unknown(f"name in {path}:", member, known)
+    return getattr(module, member)
+
+
 def load(path: str, member: str, horizon: int | None, args: dict[str, Any]) -> Any:
     """Run the file and take a class, a factory or an instance from it; adapt it if it is a library's."""
-    name, module = f"{path}:{member}", _run(Path(path).expanduser())
-    if not hasattr(module, member):
-        raise check.unknown(
-            f"name in {path}:",
-            member,
-            (n for n, x in vars(module).items() if n[0] != "_" and not inspect.ismodule(x)),
-        )
-    env = getattr(module, member)
+    name, env = f"{path}:{member}", member_of(path, member)
     builds = inspect.isclass(env) or (callable(env) and not hasattr(env, "step"))
     known = keywords(env) if builds else set()
     ours = {key: args[key] for key in _ADAPTERS_OWN & args.keys() if known is not None and key not in known}
@@ -65,6 +70,7 @@ def load(path: str, member: str, horizon: int | None, args: dict[str, Any]) -> A
             return adapter(*parts, horizon=horizon, **ours)
     check.known_arguments(name, ours, known or ())
     missing = [needed for needed in _MEMBERS if not hasattr(env, needed)]
+    missing += ["num_actions"] * (not hasattr(env, "num_actions") and not hasattr(env, "action_bounds"))
     if missing:
         raise ValueError(f"{name} is not an environment: it lacks {', '.join(missing)}. Add them.")
     if horizon is not None and env.horizon != horizon:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rvfs_envs import _checks as check
-from rvfs_envs.adapters import _callback, _grid, _toy_text
+from rvfs_envs.adapters import _callback, _grid, _mujoco, _toy_text
 from rvfs_envs.adapters._common import AdapterState, choose_horizon, construct, keywords
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class GymnasiumAdapter:
         stationary: True promises that the simulator holds no clock. By default it is True for
             Gymnasium's own toy-text and classic-control environments only.
         snapshot_bytes: the room for a snapshot, if it can grow beyond what random play shows.
-        bins: for a bounded `Box` of actions, the points in each dimension, ends included.
+        bins: to put a bounded `Box` of actions on a grid, the points in each dimension, ends included.
         get_state, set_state: for state that cannot be copied, such as a solver's or a C library's.
             `get_state(env)` gives it as bytes, numbers, arrays or plain containers of them, and
             `set_state(env, state)` puts it back. `env` is a copy of the unwrapped environment, which shares
@@ -73,20 +73,13 @@ class GymnasiumAdapter:
                 f"Expected one gymnasium.Env, as gymnasium.make returns, got {type(env).__name__}."
             )
         name = f"gymnasium:{env.unwrapped.spec.id}" if env.unwrapped.spec else type(env.unwrapped).__name__
-        space, self.action_points = env.action_space, None
-        if isinstance(space, gymnasium.spaces.Discrete):
-            _grid.refuse_bins(name, bins)
-            _grid.refuse_many(name, int(space.n), "Wrap it so that it has fewer.")
-            actions: Any = range(int(space.start), int(space.start + space.n))
-            self.action_points = _grid.numbers(name, actions)
-        elif isinstance(space, gymnasium.spaces.Box):
-            self.action_points = _grid.points(name, bins, space.low, space.high, space.shape, space.dtype)
-            actions = [np.asarray(point, space.dtype) for point in self.action_points]
-        else:
-            raise ValueError(
-                f"{name} has neither Discrete actions nor a Box of them. Wrap it so that it does."
-            )
-        self.num_actions = len(actions)
+        actions = check.require("rvfs_envs.adapters._spaces", "gymnasium").Space(env, name, bins)
+        self.num_actions, self.action_bounds = actions.num_actions, actions.bounds
+        self.action_points, self._actions = actions.points, actions
+        if self.action_bounds is not None:
+            self.legal_actions = None  # type: ignore[assignment]
+        if get_state is None and set_state is None and _mujoco.is_mujoco(env.unwrapped):
+            get_state, set_state = _mujoco.get_state, _mujoco.set_state
         self.horizon = choose_horizon(name, horizon, *host.time_limit(env, outermost=horizon is not None))
         hooked = get_state is not None or set_state is not None
         if hooked and not (callable(get_state) and callable(set_state)):
@@ -136,7 +129,7 @@ class GymnasiumAdapter:
         return jax.tree.map(jnp.asarray, self._reset_batch(seed)[0])
 
     def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
-        inputs = _seed(key), state.inner, _grid.index_of(action, self.action_points), state.done
+        inputs = _seed(key), state.inner, _grid.taken(action, self), state.done
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
             after, reward = _callback.call(self._step_batch, self._shapes, *inputs)
         else:  # With no callback between, the simulator's own exception reaches the caller.
@@ -149,8 +142,13 @@ class GymnasiumAdapter:
     def is_terminal(self, state: AdapterState) -> jax.Array:
         return state.done
 
-    def legal_actions(self, state: AdapterState) -> jax.Array:
-        return jnp.ones(self.num_actions, bool) if state.legal is None else state.legal
+    def legal_actions(self, state: AdapterState) -> Any:
+        legal = jnp.ones(self._actions.flags, bool) if state.legal is None else state.legal
+        return tuple(jnp.split(legal, self._actions.cuts)) if isinstance(self.num_actions, tuple) else legal
+
+    def decode(self, action: Any) -> Any:
+        """A policy's action, in the form that the simulator's own `step` takes."""
+        return self._actions.own(np.asarray(_grid.taken(action, self)))
 
     def describe_state(self, state: AdapterState) -> Any:
         """What a search reads: the simulator's attributes, an emulator's memory, and the observation."""
@@ -166,7 +164,7 @@ class GymnasiumAdapter:
 
     def _step_batch(self, words: Any, snapshot: Snapshot, action: Any, done: Any) -> Any:
         rows = np.flatnonzero(~np.asarray(done))
-        saved, actions = self._saved(snapshot, rows), np.asarray(action).ravel()[rows].tolist()
+        saved, actions = self._saved(snapshot, rows), np.reshape(action, (-1, *self._actions.shape))[rows]
         return self._scatter(np.shape(done), rows, self._simulator.step(_seeds(words, rows), saved, actions))
 
     def _describe_batch(self, snapshot: Snapshot) -> Any:
@@ -195,7 +193,7 @@ class GymnasiumAdapter:
         snapshot = Snapshot(data, np.fromiter(map(len, saved), np.int32))
         legal: Any = None
         if self._masked:
-            anything = np.ones(self.num_actions, bool)
+            anything = np.ones(self._actions.flags, bool)
             legal = np.array([anything if mask is None else mask for mask in masks], bool)
             legal |= ~legal.any(-1, keepdims=True)
         done: Any = np.array(ends)

@@ -14,11 +14,13 @@ from rvfs_envs.adapters import _grid
 from rvfs_envs.adapters._common import (
     AdapterState,
     JaxAdapter,
+    alike,
     check_parameters,
     choose_horizon,
     construct,
     ignores_clock,
     keywords,
+    rekeyed,
 )
 
 _PROOF_EPISODES, _PROOF_STEPS = 4, 1000
@@ -34,7 +36,7 @@ class GymnaxAdapter(JaxAdapter):
         env: the environment, as `gymnax.make` returns it.
         params: its parameters; by default `env.default_params`.
         horizon: by default, and at most, `params.max_steps_in_episode`.
-        bins: for a bounded `Box` of actions, the points in each dimension, ends included.
+        bins: to put a bounded `Box` of actions on a grid, the points in each dimension, ends included.
     """
 
     def __init__(
@@ -45,8 +47,7 @@ class GymnaxAdapter(JaxAdapter):
         name = f"gymnax:{env.name}"
         self._actions = env.action_space(self.params)
         if isinstance(box := self._actions, spaces.Box):
-            self.action_points = _grid.points(name, bins, box.low, box.high, box.shape, box.dtype)
-            self.num_actions = len(self.action_points)
+            self._take_box(name, bins, box.low, box.high, box.shape, box.dtype)
         elif isinstance(self._actions, spaces.Discrete):
             _grid.refuse_bins(name, bins)
             self.num_actions = int(self._actions.n)
@@ -88,7 +89,7 @@ class GymnaxAdapter(JaxAdapter):
             return []
 
         def moved(key: jax.Array) -> jax.Array:
-            action, before = jax.random.randint(key, (), 0, self.num_actions), self.init(key)
+            action, before = self._some_action(key), self.init(key)
             old, new = (jax.tree.leaves(x.inner) for x in (before, self.step(key, before, action)[0]))
             return jnp.array([(old[i] != new[i]).any() for i in keys])
 
@@ -99,9 +100,7 @@ class GymnaxAdapter(JaxAdapter):
         """With fresh keys, or every reset to this state would replay one outcome."""
         leaves, structure = jax.tree.flatten(inner)
         for i in self._keys:
-            old = jax.random.key_data(leaves[i]) if (typed := leaves[i].dtype != np.uint32) else leaves[i]
-            new = jax.random.bits(jax.random.fold_in(key, 1000 + i), old.shape, jnp.uint32)
-            leaves[i] = jax.random.wrap_key_data(new, impl=jax.random.key_impl(leaves[i])) if typed else new
+            leaves[i] = rekeyed(jax.random.fold_in(key, 1000 + i), leaves[i])
         return jax.tree.unflatten(structure, leaves)
 
     def _own_action(self, key: jax.Array, action: jax.Array) -> jax.Array:
@@ -130,25 +129,25 @@ class GymnaxAdapter(JaxAdapter):
                     carry,
                     jax.random.split(jax.random.fold_in(key, layer)),
                 )
-                action = jax.random.randint(choosing, (), 0, self.num_actions, jnp.int32)
+                action = self._some_action(choosing)
                 # The public step hands `step_env` the first half of its key.
                 half = moving if self._public else jax.random.split(moving)[0]
                 seen, theirs, reward, done = self._own_step(moving, self._rekeyed(half, theirs), action)
                 ours, paid = self.step(half, ours, action)
                 ended = done | (layer + 1 == self.horizon)
-                alike = _close(reward, paid) & (ended == (ours.done | (layer + 1 == self.horizon)))
-                alike &= ended | _close(seen, ours.observation)
+                same = alike(reward, paid) & (ended == (ours.done | (layer + 1 == self.horizon)))
+                same &= ended | alike(seen, ours.observation)
                 # Both go on from our state, or rounding would grow apart in a chaotic system.
                 theirs = ours.inner if self._public else ours.inner.replace(time=theirs.time)
-                return (_like(theirs, template.inner), ours, over | ended), alike | over
+                return (_like(theirs, template.inner), ours, over | ended), same | over
 
             first = _like(self.env.reset(key, self.params)[1], template.inner), self.init(key), False
             return jax.lax.scan(step, first, jnp.arange(layers))[1]
 
-        alike = np.asarray(jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(0), _PROOF_EPISODES)))
-        if not alike.all():
+        same = np.asarray(jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(0), _PROOF_EPISODES)))
+        if not same.all():
             raise ValueError(
-                f"After {alike.all(0).argmin() + 1} steps, {name} under {type(self.env).__name__} and its "
+                f"After {same.all(0).argmin() + 1} steps, {name} under {type(self.env).__name__} and its "
                 "adapter differ. Make its step a pure function of the key, the state and the action."
             )
 
@@ -156,7 +155,7 @@ class GymnaxAdapter(JaxAdapter):
         """Everything but the clock that a step taken at this time gives."""
         inner = jax.tree.map(jnp.asarray, self.env.reset_env(key, self.params)[1])
         inner = inner.replace(time=clock.astype(inner.time.dtype))
-        observation, after, reward, terminated, _ = self._step_env(key, inner, jnp.int32(0))
+        observation, after, reward, terminated, _ = self._step_env(key, inner, self._some_action(key))
         return observation, after.replace(time=None), reward, terminated
 
 
@@ -169,13 +168,6 @@ def _is_key(path: Any, leaf: Any) -> bool:
 
 def _like(tree: Any, template: Any) -> Any:
     return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), tree, template)
-
-
-def _close(first: Any, second: Any) -> jax.Array:
-    def close(x: Any, y: Any) -> jax.Array:
-        return jnp.allclose(jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32), 1e-3, 1e-4, True)
-
-    return jnp.array(jax.tree.leaves(jax.tree.map(close, first, second))).all()
 
 
 def _gymnax() -> Any:

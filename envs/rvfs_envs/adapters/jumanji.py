@@ -1,4 +1,4 @@
-"""jumanji environments with discrete or multi-discrete actions."""
+"""jumanji environments with discrete, multi-discrete or bounded actions."""
 
 import dataclasses
 import math
@@ -23,34 +23,55 @@ from rvfs_envs.adapters._common import (
 class JumanjiAdapter(JaxAdapter):
     """A jumanji environment whose randomness comes from the key of each step, not from its state.
 
-    A multi-discrete action becomes one integer, in row-major order. The observation becomes a dict,
+    A vector of choices is one integer, in row-major order, or an action with parts: see `joint`. The observation becomes a dict,
     without its `step_count`. Rewards for several agents are summed.
 
     Args:
         env: the environment, as `jumanji.make` returns it.
         horizon: by default `env.time_limit`. The time limit ends an episode if it comes first.
-        bins: for a bounded array of real actions, the points in each dimension, ends included.
+        bins: to put a bounded array of real actions on a grid, the points in each dimension, ends included.
+        joint: whether a vector of choices becomes one integer. By default it does if there are at most 4,096
+            joint actions, or if its mask is over joint actions.
     """
 
-    def __init__(self, env: Any, horizon: int | None = None, *, bins: int | None = None) -> None:
+    def __init__(
+        self, env: Any, horizon: int | None = None, *, bins: int | None = None, joint: bool | None = None
+    ) -> None:
         specs = check.require("jumanji.specs", "jumanji")
         self.env, name = env, f"jumanji's {type(env).__name__}"
         self._spec = env.action_spec
-        if isinstance(spec := self._spec, specs.DiscreteArray | specs.MultiDiscreteArray):
+        if isinstance(spec := self._spec, specs.BoundedArray) and np.issubdtype(spec.dtype, np.integer):
             _grid.refuse_bins(name, bins)
-            self._sizes = tuple(int(size) for size in np.ravel(spec.num_values))
+            self._least = np.broadcast_to(spec.minimum, spec.shape).ravel()
+            self._sizes = tuple(
+                (np.broadcast_to(spec.maximum, spec.shape).ravel() - self._least + 1).tolist()
+            )
+            shapes = jax.eval_shape(
+                lambda key: _plain(env.reset(_raw(key))[1].observation), jax.random.key(0)
+            )
+            if isinstance(shapes, dict) and "action_mask" in shapes:  # A spec may count one past its mask.
+                rows = shapes["action_mask"].shape
+                if len(rows) == 2 and rows != self._sizes and rows[0] == len(self._sizes):
+                    self._sizes = tuple(min(size, rows[1]) for size in self._sizes)
+                joint = True if rows == self._sizes else joint
+            count = math.prod(self._sizes)
+            if not spec.shape or (
+                count <= _grid.MAX_ACTIONS if joint is None else check.flag("joint", joint)
+            ):
+                _grid.refuse_many(name, count, "Build a smaller one and pass it to rvfs_envs.JumanjiAdapter.")
+                self.num_actions = count
+            else:
+                self.num_actions = self._sizes
         elif isinstance(spec, specs.BoundedArray):
-            self.action_points = _grid.points(name, bins, spec.minimum, spec.maximum, spec.shape, spec.dtype)
-            self._sizes = (len(self.action_points),)
+            self._take_box(name, bins, spec.minimum, spec.maximum, spec.shape, spec.dtype)
         else:
             raise ValueError(
-                f"{name} has neither discrete actions nor bounded ones. Wrap it so that it does."
+                f"{name} has neither discrete actions nor bounded ones, but {spec!r:.80}. Wrap it so that it does."
             )
-        self.num_actions = math.prod(self._sizes)
-        _grid.refuse_many(
-            name, self.num_actions, "Build a smaller one and pass it to rvfs_envs.JumanjiAdapter."
-        )
-        self.horizon = choose_horizon(name, getattr(env, "time_limit", None) if horizon is None else horizon)
+        if self.action_bounds is not None:
+            self.legal_actions = None  # type: ignore[assignment]
+        limit = getattr(env, "time_limit", None) or getattr(env, "num_cities", None)
+        self.horizon = choose_horizon(name, limit if horizon is None else horizon)
         self._stop_clock = ignores_clock(self._step_at)
         self._settle(name)
         has_clock = hasattr(self._template.inner, "step_count") or hasattr(env, "time_limit")
@@ -65,12 +86,21 @@ class JumanjiAdapter(JaxAdapter):
             inner = _replace(inner, step_count=state.inner.step_count)
         return self._wrap(inner, timestep), jnp.sum(timestep.reward)
 
-    def legal_actions(self, state: AdapterState) -> jax.Array:
+    def legal_actions(self, state: AdapterState) -> Any:
+        if isinstance(self.num_actions, tuple):
+            rows = [jnp.ones(size, bool) for size in self._sizes] if state.legal is None else state.legal
+            return tuple(row[:size] for row, size in zip(rows, self._sizes, strict=True))
         return jnp.ones(self.num_actions, bool) if state.legal is None else state.legal
 
     def _step(self, key: jax.Array, inner: Any, action: jax.Array) -> tuple[Any, Any]:
-        parts = jnp.stack(jnp.unravel_index(action, self._sizes))
-        parts = parts if self.action_points is None else jnp.asarray(self.action_points)[action]
+        if self.action_points is not None:
+            parts = jnp.asarray(self.action_points)[action]
+        elif self.action_bounds is not None:
+            parts = action
+        else:
+            parts = self._least + (
+                action if action.ndim else jnp.stack(jnp.unravel_index(action, self._sizes))
+            )
         return self.env.step(
             _replace(inner, key=_raw(key)), parts.reshape(self._spec.shape).astype(self._spec.dtype)
         )
@@ -79,22 +109,24 @@ class JumanjiAdapter(JaxAdapter):
         """Everything but the clock that a step taken at this time gives."""
         inner = self._reset(key).inner
         inner = _replace(inner, step_count=clock.astype(jnp.asarray(inner.step_count).dtype))
-        after, timestep = self._step(key, inner, jnp.int32(0))
+        after, timestep = self._step(key, inner, self._some_action(key))
         return self._wrap(_replace(after, step_count=None), timestep), timestep.reward
 
     def _wrap(self, inner: Any, timestep: Any) -> AdapterState:
         observation, legal = _plain(timestep.observation), None
         if isinstance(observation, dict):
             observation.pop("step_count", None)
-            if "action_mask" in observation:
+            if "action_mask" in observation and self.action_bounds is None and self.action_points is None:
                 legal = self._joint(jnp.asarray(observation["action_mask"], bool))
         return AdapterState(_replace(inner, key=None), observation, timestep.last(), legal)
 
     def _joint(self, mask: jax.Array) -> jax.Array:
-        """The mask over joint actions, from one with an axis for each part or with a row for each."""
+        """The mask over joint actions, or by part, from one with an axis for each part or with a row for each."""
         if mask.shape == self._sizes:
             legal = mask.ravel()
         elif mask.shape == (len(self._sizes), max(self._sizes)):
+            if isinstance(self.num_actions, tuple):
+                return mask | ~mask.any(1, keepdims=True)
             parts = np.indices(self._sizes).reshape(len(self._sizes), -1)
             legal = mask[np.arange(len(parts))[:, None], parts].all(0)
         else:
@@ -129,8 +161,8 @@ def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> JumanjiAd
     registration = jumanji.registration
     known = keywords(registration.load(registration._REGISTRY[env_id].entry_point))
     args = dict(args)
-    bins = args.pop("bins", None)
+    ours = {key: args.pop(key, None) for key in ("bins", "joint")}
     check.known_arguments(name, args, args if known is None else known)
     return JumanjiAdapter(
-        construct(name, lambda **kwargs: jumanji.make(env_id, **kwargs), args), horizon, bins=bins
+        construct(name, lambda **kwargs: jumanji.make(env_id, **kwargs), args), horizon, **ours
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +12,23 @@ from jax import Array
 
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.kernels.search import BATCH, Sees
+from rvfs_jax.policies import rows
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import nbytes
 
 _WALKERS, _MOST_WALKERS, _LENGTH = 32, 1024, 32
+_HIDDEN, _ROW_WIDTH = 128, 32
+
+_ACCELERATED_WALKERS, _ACCELERATED_ITERATIONS = 16384, 500
+"""An accelerator steps thousands of walkers in the time of one, so there a run has more, for fewer turns."""
+
+_RIVALS = 1 / 4
+"""Of the walkers, where an action has parts."""
+
+_CROWDED = 256
+"""The core set of a task with no end."""
+
 _CORE_SIZE, _BEAM = 16384, 512
 """The most. Each also stays within a sixteenth of the memory."""
 
@@ -35,14 +49,31 @@ class Config:
     beam: int  # the widest search; 0 for none
     sees: Sees = "state"
     shared_key: bool = True  # False gives twins starts and keys of their own
+    hidden: int = 128
+    row_width: int = 0
+    rivals: int = 0  # walkers whose every step is drawn again with one part of the action changed
 
     @property
     def batch(self) -> int:
         """The simulator steps of one iteration."""
-        return self.walkers * self.length
+        return (self.walkers + self.rivals) * self.length
+
+    def actor(self, sim: Simulator, network: Any = None) -> Actor:
+        kind, horizon = sim.actions, None if sim.endless else sim.horizon
+        shape = kind.shape if kind.real else ()
+        return Actor(horizon, kind.num_actions, self.hidden, shape, self.row_width, not kind.real, network)
 
 
-def configure(key: Array, sim: Simulator, steps: int, memory: int, core_size: int | None = None) -> Config:
+def configure(
+    key: Array,
+    sim: Simulator,
+    steps: int,
+    memory: int,
+    core_size: int | None = None,
+    walkers: int | None = None,
+    hidden: int | None = None,
+    network: Any = None,
+) -> Config:
     """The largest sizes that suit a run of `steps`. `key` is read for its type.
 
     Raises:
@@ -50,32 +81,41 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, core_size: in
     """
     state = jax.eval_shape(Simulator.init, sim, key)
     observation = jax.eval_shape(Simulator.observe, sim, state)
-    params = jax.eval_shape(lambda x: Actor(sim.horizon, sim.num_actions).init(key, x, 1), observation)
+    count, kind, given = rows.count(sim.actions), sim.actions, walkers
+    has_rows = count and jax.eval_shape(lambda x: rows.table(x, count), jax.tree.leaves(observation)).size
+    shapes = {"hidden": hidden or _HIDDEN, "row_width": _ROW_WIDTH * bool(has_rows and network is None)}
+    actor = Config(0, 0, 0, 0, 0, 0, 0, **shapes).actor(sim, network)  # type: ignore[arg-type]
+    params = jax.eval_shape(lambda x: actor.init(key, x, 1), observation)
     entries = sum(leaf.size for leaf in jax.tree.leaves(observation))
     # A step of the walk is held about three times, and the fit widens each entry to several floats.
-    row = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions)
+    row = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions + count * actor.row_width)
     place, fixed = 3 * (nbytes(state) + 16), 8 * nbytes(params) + (8 << 20)
 
-    wanted = max(steps // (_LENGTH * _LEAST_ITERATIONS), 1)
-    walkers = int(np.clip(1 << wanted.bit_length() - 1, _WALKERS, _MOST_WALKERS))
+    fast = jax.default_backend() != "cpu" and not getattr(sim.env.value, "host", False)
+    turns, most = (
+        (_ACCELERATED_ITERATIONS, _ACCELERATED_WALKERS) if fast else (_LEAST_ITERATIONS, _MOST_WALKERS)
+    )
+    wanted = max(steps // (_LENGTH * turns), 1)
+    walkers = given or int(np.clip(1 << wanted.bit_length() - 1, _WALKERS, most))
     length, least = int(np.clip(steps // (16 * walkers), 1, _LENGTH)), (core_size or 1) * place
     while (spare := memory - fixed - sim.round_up(walkers) * (length + 4) * (row + place // 4)) < least:
-        if walkers <= 16 and length <= 4:
+        if (given or walkers <= 16) and length <= 4:
             raise TooLargeError(
                 f"The stream needs at least {(memory - spare + least) / 2**30:,.3g} GiB for "
                 f"observations of {entries:,} entries, states of {nbytes(state):,} bytes and a core set of "
                 f"{core_size or 1:,}, but memory allows {memory:,} bytes. Raise memory (--memory-gib), or "
-                "make the observation, the state or core_size smaller."
+                "make the observation, the state, core_size, hidden or num_envs smaller."
             )
-        walkers, length = (walkers // 2, length) if walkers > 16 else (walkers, length // 2)
+        walkers, length = (walkers // 2, length) if walkers > 16 and not given else (walkers, length // 2)
     walkers = 2 * sim.round_up(walkers // 2)
-    batch = walkers * length
-    iterations = steps // batch
+    rivals = sim.round_up(math.ceil(_RIVALS * walkers)) * (len(kind.sizes) > 1)
+    batch, iterations = walkers * length, steps // ((walkers + rivals) * length)
     updates = int(np.clip(_LEAST_UPDATES // max(iterations, 1), 4, 32))
-    minibatch = min(max(2 * batch // updates, 128), batch)
+    minibatch = min(max(batch // updates * 2, 128), batch)
     size = core_size or int(
         np.clip(min(spare // 2, 3 * memory // 16) // place, 1, min(_CORE_SIZE, steps // 16 + 1))
     )
     room = min(spare - (size + sim.horizon) * place, 3 * memory // 16)  # A path holds a state for each layer.
     beam = int(np.clip(room // (place + 16 * (sim.horizon + 2 * sim.num_actions)), 0, _BEAM)) // BATCH * BATCH
-    return Config(walkers, length, updates, minibatch, size, iterations, beam)
+    size, beam = (core_size or min(size, _CROWDED), 0) if sim.endless else (size, beam)
+    return Config(walkers, length, updates, minibatch, size, iterations, beam, rivals=rivals, **shapes)  # type: ignore[arg-type]

@@ -1,4 +1,7 @@
-"""The core set: the states of the latest paths, to imitate and to start from."""
+"""The core set: the states of the latest paths, to imitate and to start from.
+
+Where the task has no end, it holds the worst states that walkers have lately met, which are the rare ones.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from jax import Array
 from rvfs_jax.kernels.returns import lambda_returns
 from rvfs_jax.kernels.search import Path
 from rvfs_jax.protocol import State
-from rvfs_jax.pytrees import take
+from rvfs_jax.pytrees import put, repeat, take
 
 
 class Hints(NamedTuple):
@@ -19,7 +22,7 @@ class Hints(NamedTuple):
 
     state: State
     layer: Array  # int32
-    action: Array  # int32
+    action: Array
     worth: Array  # float32: the path's discounted return from here on, less its luck
 
 
@@ -31,13 +34,9 @@ class Core(NamedTuple):
     size: Array  # [] int32
 
     @staticmethod
-    def empty(state: State, capacity: int) -> Core:
-        blank = Hints(state, jnp.int32(0), jnp.int32(0), jnp.float32(0))
-        return Core(
-            jax.tree.map(lambda x: jnp.broadcast_to(x, (capacity, *x.shape)), blank),
-            jnp.int32(0),
-            jnp.int32(0),
-        )
+    def empty(state: State, action: Array, capacity: int) -> Core:
+        blank = Hints(state, jnp.int32(0), action, jnp.float32(0))
+        return Core(repeat(blank, capacity), jnp.int32(0), jnp.int32(0))
 
     def add(self, path: Path, discount: Array, wanted: Array) -> Core:
         """Add a path from layer 0 if it is `wanted`, or as much of its end as there is room for."""
@@ -52,6 +51,14 @@ class Core(NamedTuple):
         slots = jnp.where(path.live & (place >= 0), (self.next + place) % capacity, capacity)
         hints = jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self.hints, hints)
         return Core(hints, (self.next + count) % capacity, jnp.minimum(self.size + count, capacity))
+
+    def keep(self, state: State) -> Core:
+        """Add one state, only to start from."""
+        capacity, hints = (
+            len(self.hints.layer),
+            self.hints._replace(state=put(self.hints.state, self.next, state)),
+        )
+        return Core(hints, (self.next + 1) % capacity, jnp.minimum(self.size + 1, capacity))
 
     def sample(self, key: Array, count: int) -> Hints:
         return take(self.hints, jax.random.randint(key, (count,), 0, self.size.clip(1), jnp.int32))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from rvfs_jax.features import matmul
 from rvfs_jax.pytrees import PyTree
@@ -38,20 +39,23 @@ def orthogonalise(x: Array) -> Array:
 
 
 def _kind(path: tuple[jax.tree_util.DictKey, ...], leaf: Array) -> str:
-    if path[0].key == "heads":
+    if path[0].key.endswith("heads"):
         return "heads"
     return "muon" if leaf.ndim == 2 else "adam"
 
 
-def optimiser() -> optax.GradientTransformation:
-    """Directions to descend along, for a learning rate of 1."""
+def muon(rate: ArrayLike, calm: ArrayLike) -> optax.GradientTransformation:
+    """All but the last layers take steps that are smaller by `calm`. See `Moments.calm`."""
 
     def shape(updates: PyTree, _: PyTree) -> PyTree:
         return jax.tree.map(lambda x: _ADAM_SIZE * max(x.shape) ** 0.5 * orthogonalise(x), updates)
 
+    def descend(size: ArrayLike) -> optax.GradientTransformation:
+        return optax.scale(-jnp.asarray(rate * size, jnp.float32))
+
     kinds = {
-        "muon": optax.chain(optax.trace(0.9, nesterov=True), optax.stateless(shape)),
-        "adam": optax.scale_by_adam(b2=0.99),
-        "heads": optax.chain(optax.scale_by_adam(b2=0.99), optax.scale(_HEAD_SIZE)),
+        "muon": optax.chain(optax.trace(0.9, nesterov=True), optax.stateless(shape), descend(calm)),
+        "adam": optax.chain(optax.scale_by_adam(b2=0.99), descend(calm)),
+        "heads": optax.chain(optax.scale_by_adam(b2=0.99), descend(_HEAD_SIZE)),
     }
     return optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))

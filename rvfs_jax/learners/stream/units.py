@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.features import ratio, rms
-from rvfs_jax.policies.trunk import Params, time_left
+from rvfs_jax.policies.actor import Actor
+from rvfs_jax.policies.trunk import Params
 
 _FORGETTING = 0.05
 """What a running mean forgets in an iteration."""
@@ -30,7 +31,7 @@ class Moments(NamedTuple):
     """Running measures, each `[]`."""
 
     batches: Array
-    usual: Array  # the median reward of the first batch
+    usual: Array  # the median reward of the first batch; with no end, the long-run mean reward
     least: Array  # no size falls below this, or a sparse reward would come to look like an outlier
     target: Array
     time: Array  # the mean of `time_left`
@@ -114,13 +115,13 @@ class Moments(NamedTuple):
     def within_reach(self, errors: Array) -> Array:
         return errors.clip(-_FARTHEST * self.error, _FARTHEST * self.error)
 
-    def rescale(self, params: Params, targets: Array, layers: Array, horizon: int) -> tuple[Moments, Params]:
+    def rescale(self, actor: Actor, params: Params, targets: Array, layers: Array) -> tuple[Moments, Params]:
         """Fit a line in the time left to the targets, and leave the network only their spread about it.
 
         Where rewards come steadily that line is most of a value. The last layer undoes the change of spread,
         and the move of the line at the walkers' mean layer.
         """
-        time, whole = (time_left(params["discount"], x) for x in (horizon - layers, jnp.int32(horizon)))
+        time, whole = actor.time_left(params, layers), actor.time_left(params, 0)
 
         def follow(old: Array, batch: Array) -> Array:
             return old + self.rate * (batch.mean() - old)
@@ -130,7 +131,7 @@ class Moments(NamedTuple):
         variance = follow(self.time_variance, time**2)
         covariance = follow(self.covariance, time * (targets - self.usual * time))
         # Only as far as the walkers have covered the horizon: the line must hold at layers not yet seen.
-        slope, old = self.usual + covariance / (variance + (whole / 10) ** 2), params["units"]
+        slope, old = self.usual + ratio(covariance, variance + (whole / 10) ** 2), params["units"]
         spread = self._size(old["value"], targets - slope * time)
         last, is_value = params["weights"]["heads"], np.arange(len(params["weights"]["heads"]["bias"])) == 0
         factor = jnp.where(is_value, ratio(old["value"], spread), 1)

@@ -1,7 +1,9 @@
-"""The sweep as a pure learner. `learner.py` has the round, and each of its passes has a file."""
+"""The sweep as two pure learners, `Table` and `Fitted`. `learner.py` has the round that they share."""
 
 from rvfs_jax.learners.sweep.config import Plan, Problem, configure
+from rvfs_jax.learners.sweep.fitted import Fitted
 from rvfs_jax.learners.sweep.learner import Info, Learner
 from rvfs_jax.learners.sweep.state import State
+from rvfs_jax.learners.sweep.table import Table
 
-__all__ = ["Info", "Learner", "Plan", "Problem", "State", "configure"]
+__all__ = ["Fitted", "Info", "Learner", "Plan", "Problem", "State", "Table", "configure"]

@@ -72,7 +72,9 @@ def fit(key: Array, sweep: Sweep, state: State, layer: Array) -> State:
             scores = jnp.minimum(
                 scores, jax.nn.one_hot(found.actions, scores.shape[1], dtype=jnp.float32) - 1
             )
-        examples = Examples(sweep.features(sweep.policies, rows.states, used), scores, rows.legal, frame)
+        examples = Examples(
+            sweep.features(sweep.policies, rows.states, used), scores, rows.legal, frame, data.targets
+        )
         state = state._replace(
             policy=put(state.policy, layer, fit_policy(cloning, sweep.policy_class, examples))
         )
@@ -101,7 +103,6 @@ def _back_up(key: Array, sweep: Sweep, state: State, rows: Rows, layer: Array) -
         *(key, sweep.sim, state.spent, layer, rows.states, backups, sweep.back_up(layer), params),
         least=config.least,
         most=jnp.clip(affordable, config.least, config.most),
-        tolerance=config.tolerance,
         chunk=shapes.backup_chunk,
         rounding=sweep.rounding_at(layer),
         valuing=jnp.clip(affordable, config.least, jnp.minimum(config.most, _VALUING * config.least)),

@@ -63,7 +63,6 @@ def _label(
         *(sweep.back_up(layer), take(state.values, sweep.deeper(layer))),
         least=draws,
         most=draws,
-        tolerance=0.0,
         chunk=sweep.sim.round_up(-(-len(known) // -(-len(known) // 2048))),
     )
     scores = jnp.where(contested, found.backups.scores(sweep.rounding_at(layer)), 0)

@@ -23,13 +23,18 @@ MOST_TESTED = 256
 _SPARE = 1 / 4
 """Room beyond a plan's states, as a share of them, for the pairs that fail along the policy's episodes."""
 
+_SCORING_SHARE, _MOST_EPISODES = 0.1, 1 << 15
+"""Scoring takes this share of what the round has cost. Returns that agree may still hide a rare loss."""
+
+_AUDIT_STEPS = 8000
+
 _CLONE_BATCH, _EXAMPLES_A_FEATURE = 4096, 8
 """A class that can blend fits is cloned this many episodes at a time, or more if it has many features."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The choices behind one round. It is JSON, and `adaptation` makes each from the last."""
+    """The choices behind one round. It is JSON, and `driver` makes each from the last."""
 
     deterministic: bool  # one draw serves a pair
     exact: bool  # equal observations are merged
@@ -43,7 +48,6 @@ class Plan:
     clone_episodes: int
     epsilon: float
     resolution: float  # scaled states this close count as one
-    tolerance: float = 0.0  # the loss at one state that is not worth more draws
     pessimism: float = 0.0  # `Regression.caution`
     num_regression: int | None = None
     num_test: int | None = None
@@ -95,7 +99,7 @@ class Shapes:
     exact: bool
     shared: bool
     direct: bool
-    keeps_states: bool  # a core set holds its pairs' next states, in place of the pairs
+    keeps_states: bool  # it is a `Table`, whose core sets hold next states in place of pairs
     keeps_draws: bool  # the test's draws serve the fit too
     contested: bool  # a backup may get more draws than the test gave it
     rows: int  # M: room for regression states at a layer
@@ -107,6 +111,7 @@ class Shapes:
     block: int  # values predicted at once
     clone_batch: int
     episodes: int  # scored at once
+    batches: int  # room for this many such
     kept: int  # of those, how many keep their states
     tested: int  # and how many are tested
     test_draws: int
@@ -122,7 +127,6 @@ class Config:
     epsilon: Any
     passing: Any  # the width that passes, in radii
     resolution: Any
-    tolerance: Any
     pessimism: Any
     limit: Any  # regression states that the test may fill
     least: Any
@@ -132,6 +136,11 @@ class Config:
     clone_draws: Any
     sharper: Any
     contenders_only: Any  # cloning draws only the actions that won somewhere
+    tests: Any  # batches of episodes to test
+    scores: Any  # the fewest batches to score
+    scoring: Any  # the share of the round's cost that scoring may add
+    audits: Any  # the steps that audits of a small deterministic simulator may take
+    stops_when_full: Any = None  # whether a round ends as soon as a core set or the pool overflows
 
 
 def power_below(x: float) -> int:
@@ -169,6 +178,10 @@ def memory_needed(plan: Plan, problem: Problem) -> int:
         + pool * (3 * problem.draw_bytes + 200)
         + cloning * 3 * (problem.draw_bytes + 64 * sim.num_actions)
     )
+
+
+def _tests(plan: Plan) -> int:
+    return -(-(plan.num_test or 1) // MOST_TESTED)
 
 
 def _shapes(plan: Plan, problem: Problem) -> Shapes:
@@ -217,6 +230,7 @@ def _shapes(plan: Plan, problem: Problem) -> Shapes:
         block=power_below(min(max(widest, 256), 4096 * 256 // rows) if widest <= 2048 else widest),
         clone_batch=0 if plan.direct else _clone_batch(plan, problem),
         episodes=sim.round_up(episodes),
+        batches=max(_MOST_EPISODES // episodes, _tests(plan)),
         kept=min(episodes, power_below(problem.memory // (8 * sim.horizon * problem.state_bytes))),
         tested=min(tested, episodes),
         test_draws=test_draws,
@@ -238,7 +252,6 @@ def configure(plan: Plan, problem: Problem) -> Config:
         epsilon=np.float32(plan.epsilon),
         passing=np.float32(passing_width(plan.epsilon)),
         resolution=np.float32(plan.resolution),
-        tolerance=np.float32(plan.tolerance),
         pessimism=np.float32(plan.pessimism),
         limit=np.int32(min(plan.states, shapes.pairs - int(_SPARE * shapes.pairs) * plan.exact)),
         least=np.int32(plan.least),
@@ -248,6 +261,10 @@ def configure(plan: Plan, problem: Problem) -> Config:
         clone_draws=np.int32(min(plan.least, 64) if plan.exact else max(plan.least // 4, 1)),
         sharper=np.bool_(plan.sharper),
         contenders_only=np.bool_(plan.first and not plan.exact),
+        tests=np.int32(_tests(plan)),
+        scores=np.int32(_tests(plan)),
+        scoring=np.float32(_SCORING_SHARE),
+        audits=np.int32(min(_AUDIT_STEPS, problem.max_steps // 4)),
     )
 
 
@@ -260,6 +277,13 @@ def steps_of_a_round(config: Config, sim: Simulator) -> tuple[int, int]:
     walkers = int(config.clone_batches) * s.clone_batch
     verify = s.tested * actions * max(s.test_draws, most) + s.chunk + padding
     # How many states a table will meet is not known, so only one at each layer is sure.
-    sure = (actions * s.draws + s.chunk if s.exact else test) + walkers + s.episodes
-    bound = test + fit + walkers * (actions * int(config.clone_draws) + 3) + s.episodes + verify
+    episodes = s.episodes * int(config.tests)
+    sure = (actions * s.draws + s.chunk if s.exact else test) + walkers + episodes
+    bound = (
+        test * (1 + s.deterministic)
+        + fit
+        + walkers * (actions * int(config.clone_draws) + 3)
+        + episodes
+        + verify * int(config.tests)
+    )
     return sim.horizon * min(sure, bound), sim.horizon * bound

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -26,6 +27,10 @@ from rvfs_jax.policies.base import Examples, Policy, Spec
 from rvfs_jax.pytrees import Bundle, PyTree, put, take
 from rvfs_jax.values.base import Regression
 
+PHASES = "forward", "audit", "backward", "clone", "score", "verify"
+
+_VISITED = 16
+
 
 class Info(NamedTuple):
     """What one round did."""
@@ -40,29 +45,21 @@ class Info(NamedTuple):
     starved: Array  # [] bool: the round left some draws out, to stay within its share of `max_steps`
     fault: Array  # [] int32: 0, or the `Fault` of a non-finite draw
     fault_layer: Array  # [] int32
+    steps_by_phase: Array  # [6] int32, in the order of `PHASES`
+    audits: Array  # [] int32: how many more times each pair of a deterministic simulator was drawn
 
 
-class Stretch(NamedTuple):
-    """The part of a pass to make in one call. Keys follow the layer, so cuts do not change a result."""
-
-    first: ArrayLike
-    last: ArrayLike
-    until_full: ArrayLike | None = None  # whether to stop early once a core set or the pool has overflowed
-
-
-def _each(one: Callable[..., State], key: Array, state: State, stretch: Stretch) -> tuple[State, Array]:
-    """`one(key, state, index)` along the stretch, and the index reached."""
+def _each(one: Callable[..., State], key: Array, state: State, count: ArrayLike, stops: Any = None) -> State:
+    """`one(key, state, index)`, `count` times, or until `stops(state)`."""
 
     def goes_on(carry: tuple[State, Array]) -> Array:
-        if stretch.until_full is None:  # Under `vmap`, a loop that ends alike for all seeds is far cheaper.
-            return carry[1] < stretch.last
-        found = carry[0].findings
-        return (carry[1] < stretch.last) & ~(stretch.until_full & (found.full | found.crowded).any())
+        # Under `vmap`, a loop that ends alike for all seeds is far cheaper.
+        return carry[1] < count if stops is None else (carry[1] < count) & ~stops(carry[0])
 
     def step(carry: tuple[State, Array]) -> tuple[State, Array]:
         return one(fork(key, carry[1]), *carry), carry[1] + 1
 
-    return jax.lax.while_loop(goes_on, step, (state, jnp.asarray(stretch.first, jnp.int32)))
+    return jax.lax.while_loop(goes_on, step, (state, jnp.int32(0)))[0]
 
 
 @jax.tree_util.register_dataclass
@@ -72,56 +69,85 @@ class Learner(Sweep):
 
     spec: Spec = dataclasses.field(default=(), metadata={"static": True})
     iterations: int = dataclasses.field(default=0, metadata={"static": True})
-    allowance: int = dataclasses.field(
-        default=0, metadata={"static": True}
-    )  # of simulator steps, for a round
+    allowance: Any = 0  # of simulator steps, for a round
 
     @jax.jit
     def step(self, key: Array, state: State) -> tuple[State, Info]:
         """Test, add the pairs that fail, fit, clone; then test along the new policy's episodes."""
         check_key(key)
-        keys, layers = forks(key, 5), Stretch(0, self.sim.horizon)
-        state = state._replace(
-            spent=StepCount.up_to(self.allowance - self.shapes.episodes * self.sim.horizon)
+        keys, horizon, shapes, audits = forks(key, 7), self.sim.horizon, self.shapes, jnp.int32(0)
+        fitted = state.values if state.earlier is None else state.earlier[0]
+        stops = None if self.config.stops_when_full is None else self._stops
+        spent = StepCount.up_to(self.allowance - shapes.episodes * horizon)  # One score is held back.
+        state, steps = forward.begin(keys[0], self, state._replace(spent=spent)), {}
+
+        state = _each(lambda k, x, h: self.test(forks(k, 2), x, fitted, h), keys[1], state, horizon, stops)
+        steps["forward"] = state.spent.steps
+        if shapes.deterministic:
+            state, audits = forward.audit(keys[2], self, state, ~_overflowed(state))
+        steps["audit"], state = state.spent.steps, self._framed(keys[3], state)
+        state = _each(
+            lambda k, x, i: backward.fit(k, self, x, horizon - 1 - i), keys[4], state, horizon, stops
         )
-        state, _ = self.test(keys[0], state, layers, state.values)
-        state, _ = self.fit(keys[1], state, layers)
-        if not self.shapes.direct:
-            state, _ = self.clone(keys[2], state, Stretch(0, self.config.clone_batches * self.sim.horizon))
-        played = play(keys[3], self.sim, Bundle(self.policy(state)), self.shapes.episodes, self.shapes.kept)
-        state, _ = self.verify(keys[4], _after(state, played), layers, played)
-        return state, _info(state, played)
+        steps["backward"] = state.spent.steps
+        if not shapes.direct:
+            turns = self.config.clone_batches * horizon
+            state = _each(lambda k, x, i: cloning.clone(k, self, x, i), keys[5], state, turns, stops)
+        steps["clone"] = state.spent.steps
+        state, scoring = self._score_and_verify(keys[6], state, True if stops is None else ~stops(state))
+        steps["score"], steps["verify"] = steps["clone"] + scoring, state.spent.steps
+        return state, _info(state, jnp.diff(jnp.stack([steps[x] for x in PHASES]), prepend=0), audits)
 
-    def test(self, key: Array, state: State, stretch: Stretch, fitted: PyTree) -> tuple[State, Array]:
-        """The forward pass, against the confidence sets of `fitted`, which may be None."""
-        starting, key = forks(key, 2)
-        state = jax.lax.cond(stretch.first == 0, lambda: forward.begin(starting, self, state), lambda: state)
-        return _each(lambda k, state, h: forward.test(k, self, state, fitted, h), key, state, stretch)
-
-    def fit(self, key: Array, state: State, stretch: Stretch) -> tuple[State, Array]:
-        """The backward pass, whose stretches count from the last layer."""
-        if self.shapes.shared and state.frames is not None:
-            known = state.pool._replace(used=jnp.arange(self.shapes.pool) < state.pool.size)
-            frame = forward.cover(key, self, state._replace(pool=known), None).frame
-            state = state._replace(frames=put(state.frames, 0, frame))
-        last = self.sim.horizon - 1
-        return _each(lambda k, state, i: backward.fit(k, self, state, last - i), key, state, stretch)
-
-    def clone(self, key: Array, state: State, stretch: Stretch) -> tuple[State, Array]:
-        return _each(lambda k, state, i: cloning.clone(k, self, state, i), key, state, stretch)
-
-    def verify(self, key: Array, state: State, stretch: Stretch, played: Episodes) -> tuple[State, Array]:
-        choosing, key = forks(key, 2)
-        tested = verify.sample(choosing, played.returns[: self.shapes.kept], self.shapes.tested)
-        return _each(
-            lambda k, state, h: verify.verify(k, self, state, played, tested, h), key, state, stretch
+    def _stops(self, state: State) -> Array:
+        return (
+            state.spent.starved
+            | (state.spent.fault != 0)
+            | (self.config.stops_when_full & _overflowed(state))
         )
+
+    def _framed(self, key: Array, state: State) -> State:
+        """A shared core set is measured once, on all the states that the round has met."""
+        if not self.shapes.shared or state.frames is None:
+            return state
+        known = state.pool._replace(used=jnp.arange(self.shapes.pool) < state.pool.size)
+        frame = forward.cover(key, self, state._replace(pool=known), None).frame
+        return state._replace(frames=put(state.frames, 0, frame))
+
+    def _score_and_verify(self, key: Array, state: State, wanted: ArrayLike) -> tuple[State, Array]:
+        """Play batches of fresh episodes, and test along the first few. Also gives the episodes' steps."""
+        shapes, config, policy = self.shapes, self.config, Bundle(self.policy(state))
+        most = shapes.episodes * self.sim.horizon
+        spent = state.spent._replace(limit=state.spent.limit + most)
+        affordable = jnp.minimum(config.scoring * spent.steps, (spent.limit - spent.steps) / 2) // most
+        batches = wanted * jnp.clip(affordable.astype(jnp.int32), config.scores, shapes.batches)
+
+        def goes_on(carry: tuple[State, Array]) -> Array:
+            (returns, played), count = carry[0].returns, carry[0].spent
+            agree = shapes.deterministic & (played >= config.scores) & (returns[0] == returns[0, 0]).all()
+            return (played < batches) & ~agree & (count.steps + most <= count.limit)
+
+        def batch(carry: tuple[State, Array]) -> tuple[State, Array]:
+            state, index = carry[0], carry[0].returns[1]
+            playing, choosing, testing = forks(fork(key, index), 3)
+            played = play(playing, self.sim, policy, shapes.episodes, shapes.kept)
+            state, before = _after(state, played), state.findings
+            tested = verify.sample(choosing, played.returns[: shapes.kept], shapes.tested)
+            layers = self.sim.horizon * (index < config.tests)
+            state = _each(
+                lambda k, x, h: verify.verify(k, self, x, played, tested, h), testing, state, layers
+            )
+            found = jax.tree.map(
+                lambda *x: jnp.where(layers > 0, *x), _joined(before, state.findings, index), before
+            )
+            return state._replace(findings=found), carry[1] + played.layers * shapes.episodes
+
+        first = state._replace(spent=spent, returns=jax.tree.map(jnp.zeros_like, state.returns)), jnp.int32(0)
+        return jax.lax.while_loop(goes_on, batch, first)
 
     def policy(self, state: State) -> Policy:
         """The executable policy of the last round."""
-        return Policy(
-            self.policy_class, state.policy, self.sim.horizon, self.sim.num_actions, self.spec
-        ).acting_in(self.sim)
+        sizes = self.sim.horizon, self.sim.own_actions.num_actions
+        return Policy(self.policy_class, state.policy, *sizes, self.spec).acting_in(self.sim)
 
     @jax.jit
     def init(self, key: Array) -> State:
@@ -153,6 +179,8 @@ class Learner(Sweep):
             contenders=jnp.zeros((horizon, actions), bool),
             walkers=None if shapes.direct else _zeros(start, shapes.clone_batch),
             alike=Alike.empty(start, shapes.pool, shapes.alike) if shapes.alike else None,
+            returns=(jnp.zeros((shapes.batches, shapes.episodes, 2), jnp.float32), none),
+            visited=_zeros((start, none > 0), horizon, min(shapes.kept, _VISITED)),
         )
         frame, values, policy = jax.eval_shape(functools.partial(self._fits, key), state)
         return state._replace(
@@ -169,7 +197,7 @@ class Learner(Sweep):
         states = rows.states if self.shapes.direct else state.walkers
         legal = self.legal(states)
         examples = Examples(self.features(self.policies, states, legal.any(1)), legal * jnp.float32(0), legal)
-        examples = examples._replace(frame=frame if self.shapes.direct else None)
+        examples = examples._replace(frame=frame, values=blank) if self.shapes.direct else examples
         policy = backward.fit_policy(key, self.policy_class, examples)
         return frame, backward.fit_values(key, self.value_class, data), policy
 
@@ -178,30 +206,50 @@ def _zeros(tree: PyTree, *lead: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((*lead, *x.shape), x.dtype), tree)
 
 
+def _overflowed(state: State) -> Array:
+    return (state.findings.full | state.findings.crowded).any()
+
+
 def _after(state: State, played: Episodes) -> State:
-    """Count the episodes' steps, and let their returns widen the range."""
-    layer = jnp.argmax(played.faults > 0).astype(jnp.int32)
-    steps = played.layers * len(played.returns)  # They were held back from the limit.
-    count = state.spent._replace(steps=state.spent.steps + steps, limit=state.spent.limit + steps)
-    low, high = (
-        jnp.minimum(state.bounds[0], played.returns.min()),
-        jnp.maximum(state.bounds[1], played.returns.max()),
+    """Count the episodes and their steps, and let their returns widen the range."""
+    (returns, index), (low, high) = state.returns, state.bounds
+    count = state.spent._replace(steps=state.spent.steps + played.layers * len(played.returns))
+    return state._replace(
+        spent=count.with_fault(*played.fault),
+        bounds=jnp.stack([jnp.minimum(low, played.returns.min()), jnp.maximum(high, played.returns.max())]),
+        returns=(put(returns, index, jnp.stack([played.returns, played.residues], 1)), index + 1),
+        visited=take((played.kept.states, played.kept.live), np.s_[:, :_VISITED]),
     )
-    count = count.with_fault(take(played.faults, layer), layer, take(played.glimpses, layer))
-    return state._replace(spent=count, bounds=jnp.stack([low, high]))
 
 
-def _info(state: State, played: Episodes) -> Info:
-    found, returns = state.findings, played.returns
+def _joined(old: Findings, new: Findings, index: Array) -> Findings:
+    """The findings of one more batch of tests, with those of the `index` before it."""
+    means = ("shortfall", "clear_shortfall")
+    return new._replace(
+        noisy=old.noisy | new.noisy,
+        widths=jnp.maximum(old.widths, new.widths),
+        tests=old.tests + new.tests,
+        failures=old.failures + new.failures,
+        estimate=jnp.where(index == 0, new.estimate, old.estimate),
+        **{x: (index * getattr(old, x) + getattr(new, x)) / (index + 1) for x in means},
+    )
+
+
+def _info(state: State, steps: Array, audits: Array) -> Info:
+    found, (returns, batches) = state.findings, state.returns
+    returns, played = returns.sum(2), (jnp.arange(len(returns)) < batches)[:, None]
     return Info(
         simulator_steps=state.spent.steps,
-        return_mean=returns.mean() + played.residues.mean(),
-        return_stderr=returns.std(ddof=1) / len(returns) ** 0.5,
+        return_mean=returns.mean(where=played),
+        return_stderr=returns.std(ddof=1, where=played)
+        / jnp.sqrt(batches * returns.shape[1]).astype(jnp.float32),
         core_pairs=jnp.broadcast_to(state.core.size, found.full.shape),
         widths=found.widths,
         failures=found.failures.sum(dtype=jnp.int32),
-        full=(found.full | found.crowded).any(),
+        full=_overflowed(state),
         starved=state.spent.starved,
         fault=state.spent.fault,
         fault_layer=state.spent.fault_layer,
+        steps_by_phase=steps,
+        audits=audits,
     )

@@ -71,3 +71,8 @@ class State(NamedTuple):
     contenders: Array  # [H, A] bool: a few actions, among which each of those states has its best
     walkers: SimulatorState | None  # [clone batch, ...]
     alike: Alike | None  # by the rows of `pool`, where the observation hides state
+    returns: tuple[Array, Array]  # [batches, episodes, 2], as a sum and its rounding; and the batches played
+    visited: tuple[SimulatorState, Array]  # [H, few]: states of those episodes, and which are live
+    earlier: tuple[PyTree] | None = (
+        None  # values to test against, if of other sizes; `(None,)` for none at all
+    )

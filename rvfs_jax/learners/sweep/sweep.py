@@ -12,9 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.features import fingerprint
+from rvfs_jax.kernels.backup import backed_up
 from rvfs_jax.kernels.contest import Rounding
+from rvfs_jax.kernels.core_set import CoreSet
 from rvfs_jax.kernels.keys import fork
 from rvfs_jax.kernels.pairs import draw_pairs
+from rvfs_jax.kernels.width import width_of
 from rvfs_jax.learners.sweep.config import Config, Shapes
 from rvfs_jax.learners.sweep.pool import ENDED, Pool, Seen
 from rvfs_jax.learners.sweep.state import Draws, State
@@ -39,6 +42,11 @@ def note(state: State, layer: ArrayLike, **found: ArrayLike) -> State:
     return state._replace(findings=state.findings._replace(**new))
 
 
+def digest(*draws: PyTree) -> Array:
+    """A hash of `[B]` draws, to be summed over chunks."""
+    return jax.vmap(fingerprint)(draws)[:, 0].sum(dtype=jnp.uint32)
+
+
 def from_previous(fit: Callable[[PyTree], T], family: Any, layers: PyTree, layer: Array) -> T:
     """`fit` of the previous entry of `layers` for a class that starts warm; else, and at layer 0, of None."""
     if layers is None or not Traits.of(family).warm_start:
@@ -49,7 +57,7 @@ def from_previous(fit: Callable[[PyTree], T], family: Any, layers: PyTree, layer
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """A simulator, the two classes and the sizes. It is a pytree."""
+    """A simulator, the two classes and the sizes. It is a pytree. `Table` and `Fitted` fill in the rest."""
 
     sim: Simulator
     value_class: Bundle[Any]
@@ -92,8 +100,7 @@ class Sweep:
 
     def width(self, state: State, params: PyTree, features: Array, live: Array) -> Array:
         """The width of a pair with draws `[n, d]`, in thresholds. It fails the test unless at most 1."""
-        weights = live.astype(jnp.float32) / len(live)
-        width = self.values.width(params, features, weights, self.radius(state)) / self.threshold(state)
+        width = width_of(self.values, params, features, live, self.radius(state)) / self.threshold(state)
         return jnp.where(live.any(), jnp.nan_to_num(width, nan=1e6, posinf=1e6), 0)
 
     def legal(self, states: SimulatorState) -> Array:
@@ -102,33 +109,44 @@ class Sweep:
     def names(self, states: SimulatorState) -> Array:
         return jax.vmap(lambda x: fingerprint(self.sim.observe(x)))(states)
 
-    def rows(self, state: State, layer: ArrayLike) -> Rows:
-        size, index = state.core.size[self.slot(layer)], jnp.arange(self.shapes.rows, dtype=jnp.int32)
-        if self.shapes.keeps_states:
-            states = take(state.core.states, self.slot(layer))
-            return Rows(states, self.legal(states) & (index < size)[:, None], index)
-        states = take(state.regression, layer)
-        return Rows(states, self.legal(states) & (size > 0), index % jnp.maximum(size, 1))
+    def rows(self, state: State, layer: Array | int) -> Rows:
+        raise NotImplementedError
+
+    def see(self, state: SimulatorState, observation: Observation, layer: Array | int) -> Seen:
+        """What a pool holds of a state."""
+        raise NotImplementedError
+
+    def test(self, keys: Array, state: State, fitted: PyTree, layer: Array) -> State:
+        """Add what fails among the draws that lead to this layer, then draw every action from its states.
+
+        `fitted` is the last round's values, with their confidence sets, or None before the first.
+        """
+        raise NotImplementedError
+
+    def grown(self, core: CoreSet, states: SimulatorState, pool: Pool, widths: Array) -> CoreSet:
+        """A core set with what failed among the draws in `pool`, which are of every action of `states`."""
+        raise NotImplementedError
+
+    def wanted(self, state: State, rows: Rows, layer: Array) -> Array:
+        """The pairs that the test draws at this layer. A shared core set draws each just once."""
+        return rows.legal & (state.depths == layer)[:, None] if self.shapes.shared else rows.legal
 
     def features(self, family: Any, states: SimulatorState, used: Array, *layer: ArrayLike) -> Array:
         """`[M, d]`, in which a real row stands in for each that is not used."""
         features = jax.vmap(lambda x: family.features(self.sim.observe(x), *layer))(states)
         return jnp.where(used[:, None], features, jnp.where(used.any(), features[jnp.argmax(used)], 0))
 
-    def see(self, state: SimulatorState, observation: Observation, layer: ArrayLike) -> Seen:
-        return Seen(
-            self.values.features(observation, layer),
-            state if self.shapes.keeps_states else None,
-            fingerprint(observation) if self.shapes.exact else None,
-        )
-
     def back_up(self, layer: ArrayLike) -> Any:
         """`(transition, params)` to `r + V(x')`, for a draw made at this layer."""
 
         def value(moved: Transition, params: PyTree) -> Array:
-            ahead = self.values.predict(params, self.values.features(moved.observation, self.deeper(layer)))
-            lasts = moved.live & (jnp.asarray(layer) + 1 < self.sim.horizon)
-            return self.sign * moved.reward + jnp.where(lasts, ahead, 0).astype(jnp.float32)
+            moved = moved._replace(
+                reward=self.sign * moved.reward, live=moved.live & (jnp.asarray(layer) + 1 < self.sim.horizon)
+            )
+            values, deeper = self.values, self.deeper(layer)
+            return backed_up(moved, lambda x: values.predict(params, values.features(x, deeper))).astype(
+                jnp.float32
+            )
 
         return value
 
@@ -159,9 +177,7 @@ class Sweep:
             if alike:
                 sample = sample.add(fork(key, -1 - places[0]), seen.states, landed)
             if self.shapes.deterministic:
-                outcomes += jax.vmap(fingerprint)((seen.names, reward, live, pairs))[:, 0].sum(
-                    dtype=jnp.uint32
-                )
+                outcomes += digest(seen.names, reward, live, pairs)
             rewards, rows = (
                 rewards.at[places].set(reward, mode="drop"),
                 rows.at[places].set(landed, mode="drop"),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvfs_jax.features import fingerprint, same
+from rvfs_jax.features import same
 from rvfs_jax.kernels.backup import greedy
 from rvfs_jax.kernels.contest import contest, expected_loss
 from rvfs_jax.kernels.keys import forks
@@ -27,9 +27,6 @@ _SHARE = 0.8
 _CLEAR = 4
 """A gap of this many standard errors is beyond doubt, though the largest of many is taken."""
 
-_PAIRS_A_LAYER = 2
-"""Pairs that fail together are mostly alike, so only the widest are added. The next round tests again."""
-
 
 class Sample(NamedTuple):
     """The episodes to test."""
@@ -47,13 +44,13 @@ def sample(key: Array, returns: Array, size: int) -> Sample:
     return Sample(picks, 2 / (chances[picks] * len(returns) * size))
 
 
-def _first_of_its_kind(names: Array, mask: Array) -> Array:
+def first_of_its_kind(names: Array, mask: Array) -> Array:
     return mask & ~jnp.tril(same(names, names) & mask, -1).any(1)
 
 
 def verify(key: Array, sweep: Sweep, state: State, played: Episodes, tested: Sample, layer: Array) -> State:
     shapes, (drawing, racing) = sweep.shapes, forks(key, 2)
-    visited, alive = take((played.states, played.live), layer)
+    visited, alive = take((played.kept.states, played.kept.live), layer)
     params = take(state.values, layer)
     estimates = jax.vmap(lambda x: sweep.values.predict(params, x))(
         sweep.features(sweep.values, visited, alive, layer)
@@ -64,7 +61,7 @@ def verify(key: Array, sweep: Sweep, state: State, played: Episodes, tested: Sam
     weights = tested.weights * live
     if shapes.exact:
         names = sweep.names(states)
-        live = _first_of_its_kind(names, live)
+        live = first_of_its_kind(names, live)
         weights = live * (same(names, names) * weights).sum(1)
     legal = sweep.legal(states) & live[:, None]
     pool = Pool.empty(take(state.pool.seen, 0)._replace(names=None), legal.size * shapes.test_draws)
@@ -93,15 +90,9 @@ def _test_widths(
     )
     by_pair = widths.mean(1)
     failed = by_pair > 1
-    if shapes.keeps_states:  # Each pair that fails gives its widest next state.
-        rows = jnp.arange(legal.size) * shapes.test_draws + widths.argmax(1)
-        new = _first_of_its_kind(jax.vmap(fingerprint)(pool.seen.features[rows]), failed)
-        grown = core.add(take(pool.seen.states, rows), jnp.zeros(legal.size, jnp.int32), new)
+    grown = sweep.grown(core, states, pool, widths)
+    if shapes.shared:
         state = state._replace(depths=jnp.where(grown.mask & ~core.mask, deeper, state.depths))
-    else:
-        widest = jax.lax.top_k(by_pair, min(_PAIRS_A_LAYER, legal.size))[1]
-        sources, actions = jnp.divmod(widest, sweep.sim.num_actions)
-        grown = core.add(take(states, sources), actions, failed[widest])
     state = state._replace(core=put(state.core, sweep.slot(deeper), grown))
     return note(state, layer, widths=by_pair.max(), tests=legal.sum() * inside, failures=failed.sum())
 
@@ -134,7 +125,6 @@ def _test_actions(
             *(key, sweep.sim, state.spent, layer, states, backups, sweep.back_up(layer), params),
             least=jnp.minimum(config.least, most),
             most=most,
-            tolerance=config.tolerance,
             chunk=sweep.shapes.backup_chunk,
         )
         backups, state = found.backups, state._replace(spent=count)

@@ -1,0 +1,101 @@
+"""A Gymnasium action space as one choice, as parts or as real numbers, and the way back. NumPy only."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rvfs_envs.adapters import _grid
+
+
+def _leaves(space: Any) -> list[Any]:
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        inner = space.values() if isinstance(space, spaces.Dict) else space
+        return [leaf for x in inner for leaf in _leaves(x)]
+    return [space]
+
+
+def _choices(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """The first value and the size of each part; None unless the space is made of choices."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return np.ravel(space.start), np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    if isinstance(space, spaces.Box) and space.dtype.kind in "iu" and space.is_bounded():
+        return space.low.ravel(), space.high.ravel().astype(float) - space.low.ravel() + 1
+    return None
+
+
+def _owner(env: Any) -> str:
+    """The outermost wrapper that changes the space of actions."""
+    while hasattr(env, "env") and env.action_space == env.env.action_space:
+        env = env.env
+    return f" under {type(env).__name__}" if hasattr(env, "env") else ""
+
+
+class Space:
+    """What the adapter declares, and `own`, which gives the simulator its action."""
+
+    def __init__(self, env: Any, name: str, bins: int | None) -> None:
+        self.space = space = env.action_space
+        self.bounds: Any = None
+        self.points: np.ndarray | None = None
+        self.listed: Any = ()  # the simulator's own form of each action, where there is one choice
+        name, leaves = name + _owner(env), _leaves(space)
+        parts = [found for leaf in leaves if (found := _choices(leaf)) is not None]
+        if parts:
+            _grid.refuse_bins(name, bins)
+        if isinstance(space, spaces.Discrete):
+            _grid.refuse_many(name, int(space.n), "Wrap it so that it has fewer.")
+            self.listed = range(int(space.start), int(space.start + space.n))
+            self.points = _grid.numbers(name, self.listed)
+        elif isinstance(space, spaces.Box) and bins is not None:
+            self.points = _grid.points(name, bins, space.low, space.high, space.shape, space.dtype)
+            self.listed = [np.asarray(point, space.dtype) for point in self.points]
+        elif leaves and len(parts) == len(leaves):
+            self._starts, sizes = map(np.concatenate, zip(*parts, strict=True))
+            if sizes.sum() > _grid.MAX_ACTIONS:
+                raise ValueError(
+                    f"The parts of {space} in {name} have {sizes.sum():,.0f} choices in all, past the limit of "
+                    f"{_grid.MAX_ACTIONS:,}. Wrap it so that it has fewer."
+                )
+            self._sizes = tuple(sizes.astype(int).tolist())
+        elif leaves and not parts and bins is None and all(isinstance(leaf, spaces.Box) for leaf in leaves):
+            ends = [_grid.bounds(name, x.low, x.high, x.shape, x.dtype) for x in leaves]
+            joined = tuple(np.concatenate([x.ravel() for x in end]) for end in zip(*ends, strict=True))
+            self.bounds = ends[0] if isinstance(space, spaces.Box) else joined
+        else:
+            raise ValueError(
+                f"The actions of {name} are {space}, which is neither all choices nor, with no bins, all real "
+                "numbers. Wrap it so that it is one or the other."
+            )
+        self._sizes = (len(self.listed),) if self.listed else (1,) if self.bounds else self._sizes
+        self.num_actions = len(self.listed) or (None if self.bounds else self._sizes)
+        self.shape = self.bounds[0].shape if self.bounds else np.shape(self.num_actions)
+        self.flags, self.cuts = sum(self._sizes), np.cumsum(self._sizes[:-1], dtype=int).tolist()
+
+    def own(self, action: Any) -> Any:
+        if self.listed:
+            return self.listed[int(action)]
+        numbers = iter(np.ravel(action) + (0 if self.bounds else self._starts))
+
+        def build(space: Any) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {name: build(x) for name, x in space.items()}
+            if isinstance(space, spaces.Tuple):
+                return tuple(map(build, space))
+            found = np.fromiter(numbers, space.dtype, math.prod(space.shape)).reshape(space.shape)
+            return int(found) if isinstance(space, spaces.Discrete) else found
+
+        return build(self.space)
+
+    def random(self, rng: np.random.Generator, mask: Any, steady: bool = False) -> Any:
+        """A legal action. With `steady` it is the last one, wherever that is legal."""
+        if self.bounds:
+            return self.bounds[1] if steady else np.asarray(rng.uniform(*self.bounds), np.float32)
+        picks = []
+        for flags in np.split(np.ones(self.flags, bool) if mask is None else np.asarray(mask), self.cuts):
+            legal = np.flatnonzero(flags) if flags.any() else np.arange(len(flags))
+            picks.append(len(flags) - 1 if steady and flags[-1] else int(rng.choice(legal)))
+        return picks[0] if self.listed else np.array(picks, np.int32)

@@ -1,0 +1,70 @@
+"""brax environments."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rvfs_envs import _checks as check
+from rvfs_envs.adapters._common import AdapterState, JaxAdapter, choose_horizon, construct, prove, rekeyed
+
+_USUAL_HORIZON = 1000
+"""That of `brax.envs.create`."""
+
+
+class BraxAdapter(JaxAdapter):
+    """A brax environment, whose actions run from -1 to 1. A key in `state.info["rng"]` is drawn afresh.
+
+    Args:
+        env: the environment, as `brax.envs.get_environment` returns it.
+        horizon: by default 1,000.
+        bins: to put the actions on a grid, the points in each dimension, ends included.
+    """
+
+    def __init__(self, env: Any, horizon: int | None = None, *, bins: int | None = None) -> None:
+        self.env, name, layer = env, f"brax's {type(env.unwrapped).__name__}", env
+        while layer is not env.unwrapped:
+            if type(layer).__name__ in ("VmapWrapper", "AutoResetWrapper", "DomainRandomizationVmapWrapper"):
+                raise ValueError(
+                    f"{type(layer).__name__} batches or restarts {name}, which the learner does itself. Pass "
+                    "what brax.envs.get_environment returns."
+                )
+            layer = layer.env
+        self._take_box(name, bins, -1, 1, (env.action_size,), jnp.float32)
+        self.horizon = choose_horizon(name, horizon or getattr(env, "episode_length", _USUAL_HORIZON))
+        self._settle(name)
+        prove(self, name, self._own_step)
+
+    def _reset(self, key: jax.Array) -> AdapterState:
+        return _wrap(
+            self.env.reset(
+                jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+            )
+        )
+
+    def _step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> Any:
+        inner = jax.tree.map(lambda x: x, state.inner)  # A step writes into the dicts that it is given.
+        if "rng" in inner.info:
+            inner.info["rng"] = rekeyed(key, inner.info["rng"])
+        action = action if self.action_points is None else jnp.asarray(self.action_points)[action]
+        return self.env.step(inner, action)
+
+    def _own_step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[Any, ...]:
+        after = self._step(key, state, action)
+        return after.obs, after.reward, after.done
+
+    def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
+        return _wrap(after := self._step(key, state, action)), after.reward
+
+
+def _wrap(inner: Any) -> AdapterState:
+    return AdapterState(inner, inner.obs, jnp.asarray(inner.done, bool))
+
+
+def from_id(env_id: str, horizon: int | None, args: dict[str, Any]) -> BraxAdapter:
+    """Arguments go to the environment's constructor, as `backend` does."""
+    envs, args = check.require("brax.envs", "brax"), dict(args)
+    if env_id not in envs._envs:
+        raise check.unknown("brax environment", env_id, envs._envs)
+    bins = args.pop("bins", None)
+    return BraxAdapter(construct(f"brax:{env_id}", envs._envs[env_id], args), horizon, bins=bins)

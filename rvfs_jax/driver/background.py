@@ -1,0 +1,70 @@
+"""Long work, done on other threads so that a signal need not wait for it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from rvfs_jax.pytrees import T
+
+STOP: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+"""The flag that a signal sets, if the run may stop in the middle of a step."""
+
+
+GRACE_SECONDS = 2.5
+"""How long after a signal a step may still end, and then the final score."""
+
+
+class InterruptedStepError(Exception):
+    """A step was given up, and is to be made again from its start."""
+
+
+def helper_name() -> str:
+    """How the name begins of a thread that works for this one."""
+    return f"rvfs-helper-of-{threading.get_ident()}_"
+
+
+def with_jax_settings(work: Callable[[], T]) -> Callable[[], T]:
+    """`work` for another thread. JAX keeps what `with jax.enable_x64()` and its like set for each apart."""
+    names = ("enable_x64", "default_device", "default_matmul_precision", "threefry_partitionable")
+    inherited = [(getattr(jax, name), getattr(jax.config, f"jax_{name}")) for name in names]
+
+    def run() -> T:
+        with contextlib.ExitStack() as stack:
+            for setting, value in inherited:
+                stack.enter_context(setting(value))
+            return work()
+
+    return run
+
+
+def wait_for(works: Iterable[Callable[[], T]], grace: float = 0.0) -> list[T]:
+    """Do these in turn on another thread. After a signal and `grace` seconds, leave it to end unheeded."""
+    stop, pool = STOP.get(), concurrent.futures.ThreadPoolExecutor(1, helper_name())
+    try:
+        futures = [pool.submit(with_jax_settings(work)) for work in works]
+        while concurrent.futures.wait(futures, 0.5).not_done:
+            if stop and stop.is_set() and concurrent.futures.wait(futures, grace).not_done:
+                raise InterruptedStepError
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [future.result() for future in futures]
+
+
+def prepare(function: Any, *arguments: Any) -> None:
+    """Compile a jitted function for these arguments, unless a signal comes first. JAX keeps the result."""
+    if STOP.get() is not None:
+        wait_for([function.lower(*arguments).compile])
+
+
+def finish(function: Callable[..., T], *arguments: Any) -> T:
+    """The result of a compiled call that may take long. A signal gives it `GRACE_SECONDS` more."""
+    if STOP.get() is None:
+        return function(*arguments)
+    return wait_for([lambda: jax.block_until_ready(function(*arguments))], GRACE_SECONDS)[0]

@@ -1,0 +1,125 @@
+"""A run that starts from the user's own rule: checking it first, and the test that the result must pass."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.driver import comparing, drift
+from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.scoring import Score, run_episodes
+from rvfs_jax.kernels.rollout import act
+from rvfs_jax.policies.base import as_policy, check_playable
+from rvfs_jax.protocol import Simulator
+
+_SHARE, _LEAST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 0.1, 4, 256, 1 << 16
+"""The test takes this share of the steps. With no budget it plays at least the usual number of episodes."""
+
+_STARTS, _FIRST_EPISODES = 64, 16
+
+PHASE = "baseline"
+
+
+class Verdict(TypedDict):
+    """Of the last test. Scores are lists, and None if the budget paid for no test."""
+
+    improved: bool
+    baseline: list[Any] | None
+    gain: list[Any] | None
+    drifts: bool  # the learnt policy does
+
+
+def kept_back(max_steps: int, sim: Simulator) -> int:
+    return int(min(_SHARE * max_steps, 2 * _MOST_EPISODES * sim.horizon))
+
+
+def _refuse(breach: Any, sim: Simulator) -> None:
+    if breach == 2:
+        raise ValueError(f"baseline gave an action out of range. {sim.action_range()}")
+    if breach:
+        raise ValueError("baseline gave an illegal action. Have it choose among those that `legal` allows.")
+
+
+@jax.jit
+def _first_breach(key: Array, sim: Simulator, policy: Any) -> Array:
+    def one(key: Array) -> Array:
+        action = act(key, key, sim, policy, state := sim.init(key), np.int32(0))  # type: ignore[arg-type]
+        return sim.live(state) * sim.actions.breach(action, sim.legal(state), sim.bounds)
+
+    return jax.vmap(one)(jax.random.split(key, _STARTS)).max()
+
+
+def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
+    """A rule or a trained policy, as a policy whose first actions are legal. It takes no step."""
+    if getattr(baseline, "uses_simulator", False) or inspect.isclass(baseline) or not callable(baseline):
+        raise ValueError(
+            "baseline must be a function (observation, layer, legal=None) or a trained policy, not "
+            f"{baseline!r:.80}. For a stored one, pass rvfs.load(path)."
+        )
+    check_playable(sim, baseline, "baseline")
+    policy = as_policy(key, sim, baseline)
+    try:
+        breach = _first_breach(key, sim, policy)
+    except Exception as error:
+        cause = str(error).strip().split("\n")[0]
+        raise ValueError(
+            f"baseline failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure function "
+            "of one observation: use jax.numpy, and jnp.where in place of `if` on an array."
+        ) from error
+    _refuse(breach, sim)
+    return policy
+
+
+def try_out(ledger: Ledger, sim: Simulator, baseline: Any) -> None:
+    """Play a few episodes, as far as a fiftieth of the budget pays, and raise if it breaks the rules."""
+    batch = sim.round_up(int(np.clip(ledger.max_steps // (50 * sim.horizon), 1, _FIRST_EPISODES)))
+    if batch * sim.horizon <= ledger.remaining:
+        _refuse(run_episodes(ledger, sim, baseline, batch, phase=PHASE).breach, sim)
+
+
+def judge(ledger: Ledger, sim: Simulator, policy: Any, baseline: Any) -> Verdict:
+    """One test of a size that is fixed beforehand, on episodes that no choice of the run has seen."""
+    steps = (
+        ledger.kept_back if ledger.patient else max(_SHARE * ledger.steps, 2 * _USUAL_EPISODES * sim.horizon)
+    )
+    ledger.kept_back = 0
+    episodes = int(min(min(steps, ledger.remaining) // (2 * sim.horizon), _MOST_EPISODES))
+    batches = -(-episodes // 1024)
+    batch = episodes // max(batches, 1) // sim.num_devices * sim.num_devices
+    if batch < _LEAST_EPISODES:
+        return Verdict(improved=False, baseline=None, gain=None, drifts=False)
+    keys = [ledger.next_key() for _ in range(batches)]
+    own, theirs = (
+        [run_episodes(ledger, sim, sim.replicated(x), batch, phase=PHASE, key=key) for key in keys]
+        for x in (policy, baseline)
+    )
+    _refuse(max(played.breach for played in theirs), sim)
+    returns = [np.concatenate([played.returns for played in some]) for some in (own, theirs)]
+    gain, drifts = Score.of(returns[0] - returns[1]), drift.drifts(own)
+    # Over a run of some length, a policy that drifts can seem better than one that holds.
+    improved = comparing.shown(gain) and not (drifts and not drift.drifts(theirs))
+    return Verdict(improved=improved, baseline=list(Score.of(returns[1])), gain=list(gain), drifts=drifts)
+
+
+def text(verdict: Verdict | None) -> str:
+    if verdict is None or verdict["gain"] is None:
+        why = "the run did not finish" if verdict is None else "the budget paid for no test against it"
+        return f"The baseline is returned, since {why}."
+    gain = Score(*verdict["gain"])
+    figure = "{:.4g} (95% interval {:.4g} to {:.4g}, on {:,} paired episodes)".format(
+        gain.mean, *gain.interval, gain.episodes
+    )
+    if verdict["improved"]:
+        return f"The policy beats the baseline by {figure}."
+    why = "the state drifts away under the learnt policy" if comparing.shown(gain) else "no gain was shown"
+    return f"The baseline is returned, since {why}: the learnt policy gained {figure}."
+
+
+STORAGE = (
+    "This policy is your own function. export includes it; save does not store code, so read that file with "
+    "load(path, like=your_function)."
+)

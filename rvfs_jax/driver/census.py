@@ -1,0 +1,83 @@
+"""Two cheap measures of whether a simulator has few enough states for the sweep to list."""
+
+from __future__ import annotations
+
+import jax
+import numpy as np
+
+from rvfs_jax.driver import probe
+from rvfs_jax.driver.base import Ledger
+from rvfs_jax.protocol import Simulator, State
+from rvfs_jax.pytrees import concatenate, nbytes, take
+
+MOST_IN_A_LAYER, MOST_IN_ALL = 1024, 4096
+"""The room in the sweep's core sets: at each layer for the widest observations, and in its one pool."""
+
+MOST_LATENT = 128
+"""The room that the sweep starts with where observations are noisy."""
+
+_DEPTH, _GLANCE = 12, 3072
+
+
+def outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, glance: bool = False) -> bool | None:
+    """Search breadth first, taking each action once from each observation, until they prove too many.
+
+    `pooled` says that all layers must share one table. The search also gives up at a tenth of the steps or
+    half of the memory, since the sweep would need many times as much. A `glance` gives up sooner, and then
+    gives None.
+    """
+    seen: set[int] = set()
+
+    def unseen(met: probe.Sighting) -> tuple[State, np.ndarray]:
+        rows = {
+            name: row for row, name in enumerate(met.names.tolist()) if name not in seen and met.live[row]
+        }
+        seen.update(rows)
+        return take((met.states, met.legal), np.fromiter(rows.values(), int))
+
+    found, drawn = [], 0
+    while drawn < 2 * MOST_IN_A_LAYER and drawn <= 2 * len(seen) + probe.BATCH:
+        starts = probe.starts(ledger, sim, probe.BATCH)
+        found.append(unseen(starts))
+        drawn += probe.BATCH
+        room = min(MOST_IN_A_LAYER, ledger.memory * probe.BATCH // (4 * nbytes(starts.states)))
+        if len(seen) > room:
+            return True
+    limit = ledger.steps + min(ledger.remaining // 10, _GLANCE if glance else ledger.max_steps)
+    for layer in range(sim.horizon - 1):
+        (states, legal), found, before = concatenate(found), [], len(seen)
+        pairs = np.argwhere(legal)
+        if not len(pairs):
+            break
+        for first in range(0, len(pairs), probe.BATCH):
+            rows, actions = pairs[first : first + probe.BATCH].T
+            found.append(unseen(probe.step(ledger, sim, layer, take(states, rows), actions)))
+            if len(seen) - before > room or (pooled and len(seen) > MOST_IN_ALL):
+                return True
+            if ledger.steps > limit:
+                return None if glance else True
+    return False
+
+
+def differences_last(ledger: Ledger, sim: Simulator, actions_alone: bool = False) -> bool:
+    """Whether random walks still differ in many ways after one more step, which all take on the same key.
+
+    Noise in an observation is drawn afresh at each step, so that step wipes it out and leaves the state.
+    With `actions_alone`, the walks draw on common keys too, so that only what actions did is counted.
+    """
+    depth, rng, walks = min(_DEPTH, sim.horizon - 1), ledger.next_rng(), 0
+    keys = [ledger.next_key() if actions_alone or index > depth else None for index in range(depth + 2)]
+    seen: set[tuple[int, float]] = set()
+    while len(seen) <= MOST_LATENT:
+        here = probe.starts(ledger, sim, probe.BATCH, keys[0])
+        for layer in range(depth):
+            actions = probe.random_actions(rng, sim, here.legal)
+            moved = probe.step(ledger, sim, layer, here.states, actions, common=keys[layer + 1])
+            # A walker stays rather than end its episode. Copying another would lose what set its start apart.
+            here = jax.tree.map(lambda new, old, live=moved.live: np.where(live, new.T, old.T).T, moved, here)
+        last = probe.step(ledger, sim, depth, here.states, here.legal.argmax(1), common=keys[-1])
+        seen.update(zip(last.names.tolist(), last.rewards.tolist(), strict=True))
+        walks += probe.BATCH
+        if 3 * len(seen) < walks:
+            return False
+    return True

@@ -1,0 +1,78 @@
+"""How random play does, which every run is held against."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.comparing import close, leads
+from rvfs_jax.driver.scoring import Score, pooled, run_episodes
+from rvfs_jax.protocol import Simulator, State
+
+_OPENINGS = "The policy is worse than random play", "The policy is no better than random play"
+REMEDY = (
+    "Before you give it more steps, check that the observation shows what decides the reward, that step "
+    "reads the actions as you mean them, and that some reward can be reached within the horizon."
+)
+
+_BATCH, _MOST_EPISODES = 8, 512
+
+_SHARE, _SHARE_IN_DOUBT, _SHARE_AT_THE_END = 0.002, 0.02, 0.1
+"""Of the steps so far. The last is for a run that ends in doubt, with steps to spare."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RandomPlay:
+    """Each legal action with equal chance."""
+
+    sim: Simulator
+
+    uses_simulator: ClassVar[bool] = True  # so that it is given a key
+
+    def __call__(self, key: Array, state: State, layer: Array) -> Array:
+        return self.sim.own(self.sim.actions.uniform(key, self.sim.legal(state), self.sim.bounds))
+
+
+def measure(
+    known: Score | None, own: Score | None, ended: bool, ledger: Ledger, sim: Simulator
+) -> Score | None:
+    """Add episodes of random play to those `known`, the more while the policy's `own` score is close.
+
+    None if the budget is too small to spare two episodes. It draws on keys that the algorithm never gets.
+    """
+    batch = sim.round_up(_BATCH if ledger.max_steps >= 16 * _BATCH * sim.horizon else 2)
+
+    def wanted() -> bool:
+        if known is None:
+            return 16 * batch * sim.horizon <= ledger.max_steps
+        doubt = own is not None and close(own, known)
+        spent = ledger.by_phase["random"] * (1 + batch / known.episodes)
+        share = (_SHARE_AT_THE_END if ended else _SHARE_IN_DOUBT) if doubt else _SHARE
+        return known.episodes < _MOST_EPISODES and spent <= share * ledger.steps
+
+    while batch * sim.horizon <= ledger.remaining and wanted():
+        key = jax.random.fold_in(ledger.key, np.uint32(2**32 - 2 - (known.episodes if known else 0)))
+        played = run_episodes(ledger, sim, RandomPlay(sim.for_users()), batch, phase="random", key=key)
+        known = Score.of(played.returns) if known is None else pooled(known, Score.of(played.returns))
+    return known
+
+
+def verdict(own: Score | None, random: Score | None) -> str | None:
+    """What to say first, unless the policy leads random play beyond doubt."""
+    if own is None or random is None or not own.episodes > 1 or leads(own, random):
+        return None
+    how = _OPENINGS[not leads(random, own)]
+    how += ", as far as their episodes can tell" * (own.mean > random.mean)
+    figures = " against ".join(f"{x.mean:.6g} +/- {x.stderr:.2g}" for x in (own, random))
+    return f"{how}: it returns {figures}. {REMEDY}"
+
+
+def verdict_among(warnings: Sequence[str]) -> str | None:
+    return next((text for text in warnings if text.startswith(_OPENINGS)), None)

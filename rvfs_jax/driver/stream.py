@@ -1,0 +1,429 @@
+"""Running the stream: long compiled chunks, scores on fresh episodes, the best policy, and when to stop.
+
+A run is one or more periods, in each of which the learning rate falls to 0. Its state is a dict of JSON and
+of arrays by name, so a checkpoint depends on no Python class.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from rvfs_jax.checks import check_choice, check_count, check_epsilon, check_share
+from rvfs_jax.driver import comparing, hidden, inheritance
+from rvfs_jax.driver.base import Info, Ledger, Outcome, OutOfStepsError, Searches, Status, untrained
+from rvfs_jax.driver.scoring import Score, metrics
+from rvfs_jax.driver.steps import advance, raise_fault
+from rvfs_jax.kernels.search import Sees
+from rvfs_jax.learners import stream
+from rvfs_jax.learners.stream.fit import Losses
+from rvfs_jax.policies.base import Policy, observation_spec
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import Bundle, by_name, from_names
+
+SCHEMA = 4
+VALUES = "Network"
+
+_FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000
+"""Without a budget, periods double from the first. Once the least is spent, one with no rise is the last."""
+
+_SCORING_SHARE, _CURVE_POINTS, _LEAST_EPISODES, _MOST_EPISODES = 0.04, 10, 16, 4096
+"""A point on the curve may have just two episodes. A period's last score, and a rematch, get the least."""
+
+_OTHER_DITHERS, _DITHER_SHARE, _DITHER_SCORES = (0.0, 1.0), 0.03, 8
+"""A period's last policy also plays at these temperatures, for up to this share of its steps."""
+
+_HIDDEN_SHARE = 16
+"""The check for hidden state is made only if this many times its cost is left."""
+
+_CHUNK_WORK = 1 << 24
+"""A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
+
+
+@jax.jit
+def _estimate(key: Array, sim: Simulator, policy: Policy) -> Array:
+    """The mean value of some start states."""
+    starts = jax.vmap(sim.init)(jax.random.split(key, _LEAST_EPISODES * 4))
+    return jax.vmap(lambda x: policy.value_of(sim.observe(x), jnp.int32(0), sim.legal(x)))(starts).mean()
+
+
+def _best_dither(
+    ledger: Ledger, sim: Simulator, policy: Policy, others: tuple[float, ...], batches: int, episodes: int
+) -> tuple[Policy, Score]:
+    """The policy and its score; or its best at the `others` temperatures, if one is shown better."""
+    dithers = [x for x in others if x != float(policy.params["dither"])]
+    policies = [
+        dataclasses.replace(policy, params=policy.params | {"dither": np.float32(x)}) for x in dithers
+    ]
+    policies = sim.replicated([policy, *policies])
+    ledger.reserve(len(policies) * episodes * sim.horizon)
+    returns = comparing.side_by_side(ledger, sim, policies, batches, episodes)
+    gains = [Score.of(x - returns[0]) for x in returns]
+    chosen = int(np.argmax([gain.mean * comparing.shown(gain) for gain in gains]))
+    return policies[chosen], Score.of(returns[chosen])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stream:
+    """Search for paths, and train one actor for all layers on them and on its own returns.
+
+    It suits simulators in which no state is met twice. `RVFS(schedule="stream")` is `Stream()`. A setting
+    left at None is chosen. For `rvfs.learner`, `learning_rate` and `discount` may be traced.
+
+    Args:
+        network: a flax linen module from one observation to a vector of features. It gets your own pytree,
+            each leaf scaled and in its own shape. The time step, one hidden layer and the heads are added.
+        hidden: the width of the stream's hidden layers; by default 128.
+        optimizer: an optax optimiser in place of Muon. An instance is used as it is. A function such as
+            `optax.adam` is given `learning_rate`, which falls to 0 over the run.
+        learning_rate: the stream's at the start of a run; by default 6e-3, and less for a budget over 2e6.
+        discount: the stream's; by default 1, or 0.99 past a horizon of 100. A score is never discounted.
+        num_envs: the stream's episodes under way at once, rounded up to an even number.
+        search: False never searches. By default the run decides how much to.
+        sees: "observation" forbids the search to read the simulator's state, which by default it does.
+        shared_key: False gives every walker starts and keys of its own. With `search=False` too, the run
+            learns without resets.
+        core_size: the most steps of paths to keep.
+        epsilon: with no budget, a rise in the return of a quarter of this share counts as none.
+        curve_points: how often the policy is scored on fresh episodes; by default 10 times in a budget.
+    """
+
+    network: nn.Module | None = None
+    hidden: int | None = None
+    optimizer: Any = None
+    learning_rate: float | None = None
+    discount: float | None = None
+    num_envs: int | None = None
+    search: bool | None = None
+    sees: Sees | None = None
+    shared_key: bool | None = None
+    core_size: int | None = None
+    epsilon: float = 0.02
+    curve_points: int | None = None
+
+    takes_any_task: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.network, nn.Module | None):
+            raise ValueError(
+                f"network must be an instance of a flax.linen module, not {self.network!r:.80}. "
+                "Wrap one of flax.nnx with flax.nnx.bridge.ToLinen."
+            )
+        built = isinstance(self.optimizer, optax.GradientTransformation)
+        if not (self.optimizer is None or built or callable(self.optimizer)):
+            raise ValueError(
+                f"optimizer must be one of optax, such as optax.adam(3e-4), not {self.optimizer!r:.80}."
+            )
+        if built and self.learning_rate is not None:
+            raise ValueError(
+                "optimizer has a learning rate of its own. Leave learning_rate out, or pass the function "
+                "itself, as in optimizer=optax.adam."
+            )
+        for name, usual in (("learning_rate", 1e-3), ("discount", 0.99)):
+            if getattr(self, name) is not None:
+                check_share(name, getattr(self, name), usual)
+        for name, most, count in (("hidden", 1 << 14, 256), ("num_envs", 1 << 22, 256)):
+            if isinstance(getattr(self, name), jax.core.Tracer):
+                raise ValueError(
+                    f"{name} sets the shapes of arrays, so it cannot be traced. Loop over its values."
+                )
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), most, usual=count)
+        check_choice("search", self.search, (True, False, None))
+        check_choice("sees", self.sees, ("state", "observation", None))
+        check_choice("shared_key", self.shared_key, (True, False, None))
+        check_epsilon(self.epsilon)
+        if self.curve_points is not None:
+            check_count("curve_points", self.curve_points, 10_000, usual=50)
+        if self.core_size is not None:
+            check_count("core_size", self.core_size, 1 << 30)
+
+    def configure(self, key: Array, sim: Simulator, steps: int, memory: int) -> stream.Config:
+        """The sizes for a run of `steps`, with these settings."""
+        sizes = (
+            x and int(x)
+            for x in (self.core_size, self.num_envs and self.num_envs + self.num_envs % 2, self.hidden)
+        )
+        config = stream.configure(key, sim, steps, memory, *sizes, network=self.network)  # type: ignore[misc]
+        config = dataclasses.replace(
+            config, sees=self.sees or "state", shared_key=self.shared_key is not False
+        )
+        return (
+            dataclasses.replace(config, beam=0, core_size=1)
+            if self.search is False and not sim.endless
+            else config
+        )
+
+    def _sizes(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
+        steps = ledger.remaining if ledger.patient else min(ledger.remaining, LEAST_STEPS)
+        return dataclasses.asdict(self.configure(ledger.key, sim, steps, ledger.memory))
+
+    def learner(self, sim: Simulator, config: stream.Config, baseline: Any = None) -> stream.Learner:
+        numbers = [
+            None if x is None else jnp.asarray(x, jnp.float32) for x in (self.learning_rate, self.discount)
+        ]
+        code = [None if x is None else Bundle(x) for x in (self.network, self.optimizer, baseline)]
+        return stream.Learner(sim, config, *numbers, *code)  # type: ignore[arg-type]
+
+    def _learner(self, state: dict[str, Any], sim: Simulator, baseline: Any = None) -> stream.Learner:
+        return self.learner(sim, stream.Config(**state["config"]), baseline)
+
+    def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "config": self._sizes(ledger, sim),
+            "arrays": None,  # the learner's state
+            "inherited": None,  # the arrays of a policy that a new learner is to go on from
+            "key": None,
+            "iteration": 0,
+            "owed": 0,
+            "period": None,
+            "periods": 0,
+            "began": ledger.steps,
+            "best": None,  # the policy's arrays, and its score
+            "rose": True,  # in the last period
+            "hidden": False,  # the observation has proved to hide state
+            "searches": [0, 0, 0],
+            "diverged": 0,
+            "losses": None,  # of the latest chunk that learnt
+            "spent_budget": None,  # the one that a period was planned to use up
+            "rare_losses": False,  # at some score, they outweighed a whole episode's gains
+            "kept_back": 0,  # steps of the budget that it leaves to its caller
+        }
+
+    def _upgrade(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
+        """An earlier learner's arrays mean nothing now. Its history and its best policy stay, and a new period begins."""
+        if state["schema"] > SCHEMA:
+            raise ValueError("This run's checkpoint is from a newer rvfs-jax. Upgrade rvfs-jax to resume it.")
+        if state["schema"] < SCHEMA:
+            kept = {
+                name: state[name]
+                for name in ("periods", "began", "best", "hidden", "searches")
+                if name in state
+            }
+            state.update(self.init(ledger, sim) | kept | {"inherited": inheritance.policy_of(state)})
+
+    def step(
+        self, state: dict[str, Any], ledger: Ledger, sim: Simulator, baseline: Any = None
+    ) -> tuple[dict[str, Any], Info]:
+        self._upgrade(state, ledger, sim)
+        learner = self._learner(state, sim, baseline)
+        if not (state["periods"] or state["period"]) and isinstance(baseline, Policy):
+            state["inherited"] = state["inherited"] or inheritance.weights_of(baseline, learner, ledger.key)
+        info = self._advance(state, ledger, learner)
+        size = 0 if state["arrays"] is None else int(state["arrays"]["core/size"])
+        return state, info._replace(core_pairs=size, searches=Searches(*state["searches"]))
+
+    def _advance(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
+        if (period := state["period"]) is None:
+            return self._begin_period(state, ledger, learner)
+        # Scores often cost less than their most, and what they leave goes to learning.
+        rematch = 2 * (state["best"] is not None)
+        plays = period["repeats"] * (max((1 + len(_OTHER_DITHERS)) * period["batches"], 1) + rematch)
+        limit = min(period["limit"], ledger.max_steps - ledger.kept_back - state["kept_back"])
+        spare = limit - ledger.steps - plays * period["episodes"] * learner.sim.horizon
+        end = state["iteration"] + max((spare + state["owed"]) // learner.config.batch, 0)
+        share = (period["scored"] + 1) / period["scores"]
+        due = period["first"] + math.ceil(share * (end - period["first"])) - state["iteration"]
+        if due > 0:
+            return self._learn(state, ledger, learner, due, end)
+        return self._score(state, ledger, learner, last=end == state["iteration"])
+
+    def _begin_period(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
+        sim, spent, steps = learner.sim, ledger.steps - state["began"], ledger.remaining - state["kept_back"]
+        if not ledger.patient:
+            if not state["rose"] and ledger.steps >= LEAST_STEPS:
+                message = (
+                    "The return has stopped rising. The stream cannot tell whether a better policy exists: "
+                    "to look further, set max_steps (--max-steps)."
+                )
+                return Info("stream", status=Status.STALLED, message=message)
+            wanted = max(_FIRST_PERIOD, 4 * _LEAST_EPISODES * sim.horizon) << state["periods"]
+            steps = steps if steps < 2 * wanted else wanted
+        whole = _SCORING_SHARE * steps / sim.horizon  # the episodes that scores may take
+        most = steps // max(8 * sim.horizon, 2 * learner.config.batch)  # Scores take a quarter at the most.
+        scores = int(np.clip(most, 1, self.curve_points or _CURVE_POINTS))
+        least = (
+            1
+            << int(np.clip(steps // (8 * sim.horizon), 2, 4 if sim.endless else _LEAST_EPISODES)).bit_length()
+            - 1
+        )
+        episodes = sim.round_up(1 << int(np.clip(whole // scores, 2, _MOST_EPISODES)).bit_length() - 1)
+        repeats = -(-least // episodes)
+        # A period too short to lower the rate again would only disturb the policy.
+        if state["spent_budget"] == ledger.max_steps or steps < max(
+            repeats * episodes * sim.horizon + learner.config.batch, spent // 50
+        ):
+            if not (state["periods"] or state["best"]):
+                raise OutOfStepsError
+            message = (
+                f"The stream trained to the end of its budget of {ledger.max_steps:,} simulator steps. "
+                "To train for longer, raise max_steps (--max-steps)."
+            )
+            return Info("stream", status=Status.STEP_BUDGET, message=message)
+        self._resize(state, ledger, sim)
+        if state["arrays"] is None:
+            resized = dataclasses.replace(learner, config=stream.Config(**state["config"]))
+            state["arrays"] = by_name(inheritance.begin(ledger.next_key(), resized, state["inherited"]))
+            state["key"] = ledger.next_key()
+        batches = int(_DITHER_SHARE * steps / ((1 + len(_OTHER_DITHERS)) * repeats * episodes * sim.horizon))
+        state["spent_budget"] = ledger.max_steps if ledger.patient else None
+        state["period"] = {
+            "first": state["iteration"],
+            "limit": ledger.steps + steps,
+            "scores": scores,
+            "scored": 0,
+            "episodes": episodes,
+            "repeats": repeats,
+            "batches": min(batches, _DITHER_SCORES) * (not sim.endless),
+            "to_beat": state["best"] and state["best"]["score"],
+        }
+        return Info("stream")
+
+    def _resize(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
+        """A run whose budget has been raised may have outgrown its sizes. Then only its policy goes on."""
+        sizes, old = self._sizes(ledger, sim), state["config"]
+        wider = any(sizes[name] > old[name] for name in ("walkers", "length"))
+        if wider or sizes["core_size"] > 2 * old["core_size"]:
+            state["inherited"] = inheritance.policy_of(state)
+            state.update(config=sizes, arrays=None, iteration=0, owed=0)
+
+    def _arrays(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> stream.State:
+        return from_names(jax.eval_shape(stream.Learner.init, learner, ledger.key), state["arrays"])
+
+    def _learn(
+        self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, due: int, end: int
+    ) -> Info:
+        sim, batch = learner.sim, learner.config.batch
+        now = self._arrays(state, ledger, learner)
+        most = _CHUNK_WORK * (1 if jax.default_backend() == "cpu" else 256)
+        most //= batch * sum(math.prod(shape) for shape, _ in observation_spec(ledger.key, sim))
+        count = 1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, due))
+        now = sim.replicated(
+            now._replace(period=jax.device_put(np.array([state["period"]["first"], end], np.int32)))
+        )
+        now, infos = advance(state["key"], learner, now, state["iteration"], count)
+        counts = [int(infos[name].sum(dtype=np.int64)) for name in ("searches", "paths", "search_steps")]
+        ledger.spend("stream", int(infos["simulator_steps"].sum(dtype=np.int64)) - counts[2])
+        if counts[0]:
+            ledger.spend("search", counts[2])
+        state.update(arrays=by_name(now), iteration=int(now.iteration), owed=int(now.owed))
+        state["searches"] = [old + new for old, new in zip(state["searches"], counts, strict=True)]
+        state["diverged"] += int(infos["diverged"].sum())
+        if (learnt := infos["simulator_steps"] > infos["search_steps"]).any():
+            state["losses"] = {name: float(infos[name][learnt].mean()) for name in Losses._fields}
+        raise_fault(infos)
+        return Info("stream")
+
+    def _score(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, last: bool) -> Info:
+        now, period = self._arrays(state, ledger, learner), state["period"]
+        state["rare_losses"] |= bool(
+            0 < now.model.moments.gains * learner.sim.horizon < now.model.moments.losses
+        )
+        # A few episodes would likely miss such losses, and so prefer a policy that risks them.
+        trusted, policy = not state["rare_losses"], learner.policy(now)
+        if not trusted:
+            policy = dataclasses.replace(
+                policy, params=policy.params | {"dither": 0 * policy.params["dither"]}
+            )
+        others = _OTHER_DITHERS if last and trusted and period["batches"] else ()
+        batches = max(period["batches"], 1) * period["repeats"] if last else 1
+        policy, score = _best_dither(ledger, learner.sim, policy, others, batches, period["episodes"])
+        if (
+            not state["periods"]
+            and not period["scored"]
+            and ledger.remaining > _HIDDEN_SHARE * hidden.MOST_STEPS
+        ):
+            states, layers = jax.device_get(now.walkers[:2])
+            state["hidden"] = hidden.hides_state(
+                ledger, learner.sim, states, layers * (not learner.sim.endless)
+            )
+        best = state["best"] and inheritance.as_policy(ledger.key, learner, state["best"]["arrays"])
+        kept = (
+            best is None
+            or not trusted
+            or not comparing.stays_best(
+                ledger,
+                learner.sim,
+                state["best"],
+                (best, policy),
+                score,
+                period["repeats"],
+                period["episodes"],
+            )
+        )
+        if kept:
+            # A copy, since the next chunk takes the buffers.
+            arrays = jax.tree.map(np.array, by_name(policy.params))
+            state["best"] = {"arrays": arrays, "score": list(score)}
+        period["scored"] = min(period["scored"] + 1, period["scores"] - 1)
+        if last:
+            best, before = Score(*state["best"]["score"]), period["to_beat"] and Score(*period["to_beat"])
+            least = self.epsilon / 4 * abs(best.mean)
+            state["rose"] = not before or best.mean - before.mean > max(least, best.stderr)
+            state["period"], state["periods"] = None, state["periods"] + 1
+        layers = np.asarray(now.core.hints.layer)[: int(now.core.size)]
+        endless = learner.sim.endless
+        record = metrics(
+            score,
+            schedule="stream",
+            values=VALUES,
+            best=kept,
+            value_estimate=None if endless else float(_estimate(ledger.next_key(), learner.sim, policy)),
+            core_pairs=np.bincount(layers, minlength=1 if endless else learner.sim.horizon).tolist(),
+            core_size=learner.config.core_size,
+            core_capacity=learner.config.core_size,
+            num_samples=1,
+            **dict(zip(("searches", "paths", "search_steps"), state["searches"], strict=True)),
+            **(state["losses"] or {}),
+        )
+        return Info("score", round=record)
+
+    def recent(self, state: dict[str, Any]) -> Score:
+        """The best score or, if they are more, the walkers' recent episodes."""
+        episodes, mean, deviation = (
+            float(state["arrays"][f"effort/{x}"]) for x in ("episodes", "mean", "deviation")
+        )
+        score = Score(*state["best"]["score"])
+        return (
+            Score(mean, deviation / math.sqrt(episodes), int(episodes))
+            if episodes > score.episodes
+            else score
+        )
+
+    def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
+        self._upgrade(state := dict(state), ledger, sim)
+        if (arrays := inheritance.policy_of(state)) is None:
+            return untrained(ledger, sim, VALUES)._replace(schedule="stream")
+        policy = inheritance.as_policy(ledger.key, self._learner(state, sim), arrays)
+        notes, warnings = [policy.family.value.describe(policy.params)], [hidden.WARNING] * state["hidden"]
+        if (searches := Searches(*state["searches"])).made:
+            read = 'the state; to forbid that, set sees="observation" (--sees observation)'
+            read = "only observations" if self.sees == "observation" else read
+            notes.append(f"It made {searches.text(ledger.steps)}. They read {read}.")
+        elif self.search is not False and not (state["config"]["beam"] or sim.endless):
+            warnings.append(
+                "A search would not fit in memory, so there was none. Raise memory (--memory-gib)."
+            )
+        if state["diverged"]:
+            warnings.append(
+                f"The weights stopped being finite in {state['diverged']:,} iterations, which were undone. "
+                "The policy is the best one so far. Look for rewards near the limit of float32, 3.4e38."
+            )
+        return Outcome(
+            policy,
+            self._learner(state, sim).planner(policy),
+            VALUES,
+            None,
+            tuple(notes),
+            tuple(warnings),
+            "stream",
+        )

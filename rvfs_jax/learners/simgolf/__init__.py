@@ -1,0 +1,1 @@
+"""SimGolf's version spaces, and their compiled parts."""
