@@ -170,7 +170,7 @@ class Chooser:
         return info
 
     def _too_many(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> str | None:
-        """Take the census, before any round. For a table that is a glance, and the rest waits until it overflows."""
+        """Take the census, before any round. A table gets a glance, and the rest if it overflows."""
         pilot, overflowed = state["sweep"]["pilot"], state["sweep"]["overflowed"]
         low = dimension(ledger, sim) <= LOW_DIMENSION
         if ledger.remaining < _LEAST_FOR_A_START:

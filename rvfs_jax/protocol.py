@@ -34,10 +34,10 @@ class Environment(Protocol):
     actions, give `action_bounds = (low, high)` in its place.
 
     Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
-    `legal_actions(state)`, a boolean vector or one for each part; `stationary`, true if nothing depends on the layer; `host`,
-    true if `step` calls back to the host; `action_points`, real numbers `[A, ...]` that a trained policy
-    then gives in place of an action's number; and `describe_state(state)`, arrays that a search reads in
-    place of the state's own.
+    `legal_actions(state)`, a boolean vector or one for each part; `stationary`, true if nothing depends on
+    the layer; `host`, true if `step` calls back to the host; `action_points`, real numbers `[A, ...]` that a
+    trained policy then gives in place of an action's number; and `describe_state(state)`, arrays that a
+    search reads in place of the state's own.
     """
 
     @property
@@ -165,7 +165,7 @@ class Simulator:
         if isinstance(env, Simulator):
             return env
         if (bounds := getattr(env, "action_bounds", None)) is None:
-            actions = Actions.of(env.num_actions)  # type: ignore[attr-defined]
+            actions = Actions.of(env.num_actions)  # type: ignore[union-attr]
         else:
             actions = Actions.of(None, np.broadcast_shapes(*(jnp.asarray(x).shape for x in bounds)))
         horizon, kind = (

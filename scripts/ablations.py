@@ -14,15 +14,18 @@ import numpy as np
 import rvfs_envs
 import rvfs_jax as rvfs
 import study
-from rvfs_jax.driver import plans, rounds, subspace, verdict
-from rvfs_jax.driver.classes import Choice
+from rvfs_jax.driver import plans, subspace, verdict
+from rvfs_jax.learners.sweep import forward
 from suite import SUITE
 
 RULES = {
-    "a first round of at least 30,000 steps": (plans, "_FIRST_ROUND", 0),
-    "the audit of a deterministic simulator": (rounds, "_audit", lambda *_: False),
+    "a table's first round of about 30,000 steps": (plans, "_FIRST_ROUND", 0),
+    "the audit of a deterministic simulator": (
+        forward,
+        "audit",
+        lambda key, sweep, state, _: (state, np.int32(0)),
+    ),
     "3% of width tests may fail": (verdict, "_RARE_FAILURES", 0),
-    "a turn for rival classes": (Choice, "_asdict", lambda c: dict(name=c[0], trusted=c[1], eager=False)),
     "the directions that actions move": (subspace, "controlled", lambda *_: None),
 }
 TASKS = SUITE | {
@@ -50,13 +53,14 @@ def task_rows(name: str, rules: list[str], seeds: int, kind: str) -> list[study.
     margin = 0.02 * min(env.optimal_return - env.worst_return, abs(env.optimal_return))
     for rule in rules:
         with mock.patch.object(*RULES[rule]):
+            jax.clear_caches()  # A rule may be compiled into the round.
             row = measure(env, seeds, kind)
+        jax.clear_caches()
         lost, steps = whole["return"] - row["return"], row["steps"] / whole["steps"]
         clear = abs(lost) > margin + 2 * np.hypot(whole["stderr"], row["stderr"]) / seeds**0.5
         effect = ("return" if lost > 0 else "better") if clear else ""
         effect = effect or ("steps" if steps > 1.5 else "better" if steps < 1 / 1.5 else "")
         rows.append({"rule": rule, "task": name, **row, "lost": lost, "ratio": steps, "effect": effect})
-    jax.clear_caches()
     return rows
 
 

@@ -1,7 +1,7 @@
 """RVFS beside its peers, at an equal budget of simulator steps.
 
-Needs the extras `peers`, `pgx`, `jumanji`, `xminigrid` and `craftax`. Each run is added to `peers.jsonl`
-in the output folder, and one that is already there is not run again.
+Needs the extras `peers`, `pgx`, `jumanji`, `xminigrid`, `craftax`, `gymnax` and `mujoco`. Each run is added
+to `peers.jsonl` in the output folder, and one that is already there is not run again.
 """
 
 import functools
@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import no_resets
+import ppo_control
 import rvfs_jax as rvfs
 import searches
 import study
@@ -30,7 +31,8 @@ def ours(env: Any, task: Task, **switches: bool) -> Learn:
     algorithm = rvfs.Stream(**switches) if switches else rvfs.RVFS()
 
     def learn(key: jax.Array) -> tuple[list[Any], Any]:
-        result = rvfs.train(key, env, algorithm, max_steps=task.budget)
+        baseline = RULES[task.name](key, env, task.budget)[0] if task.from_rule else None
+        result = rvfs.train(key, env, algorithm, max_steps=task.budget, baseline=baseline)
         return [result.policy], result.steps_by_phase
 
     return learn
@@ -51,6 +53,17 @@ def peer(name: str, variant: str, env: Any, task: Task) -> Learn | None:
         settings = settings.smaller(max(settings.envs * settings.steps // 2048, 4))
     changes = {"conv": {"convolution": True}, "undiscounted": {"discount": 1.0}}.get(variant, {})
     return getattr(no_resets, name.lower())(env, task.budget, settings._replace(**changes), task.reward_scale)
+
+
+def ppo_on_the_host(task: Task) -> Callable[[jax.Array], tuple[rvfs.Score, int]]:
+    """It plays Gymnasium's own form of the task, and scores itself."""
+
+    def learn(key: jax.Array) -> tuple[rvfs.Score, int]:
+        seed = int(jax.random.randint(key, (), 0, 1 << 30))
+        returns = ppo_control.train(seed, task.name.partition(":")[2], task.budget, task.episodes)
+        return max(map(rvfs.Score.of, returns)), task.budget // ppo_control.LENGTH * ppo_control.LENGTH
+
+    return learn
 
 
 def rule(env: Any, task: Task) -> Learn | None:
@@ -94,6 +107,8 @@ def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
     if method in SEARCHES:
         searched = ("lock",) if method == "search-told" else ("lock", "deep-sea", "walkers", "rooms")
         learn = SEARCHES[method](env, task.budget) if task.name in searched else None
+    elif (method, task.kind) == ("PPO", "control"):
+        learn = ppo_on_the_host(task)
     else:
         learn = LEARNERS[method](env, task)
 
@@ -106,7 +121,11 @@ def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
             "peak_gib": study.peak_gib(),
         }
         phases = steps if isinstance(steps, dict) else {"all": steps}
-        score = found if method in SEARCHES else max(task.score(scoring, env, policy) for policy in found)
+        score = (
+            found
+            if isinstance(found, rvfs.Score)
+            else max(task.score(scoring, env, policy) for policy in found)
+        )
         return {
             "return": score.mean,
             "stderr": score.stderr,

@@ -16,15 +16,7 @@ def base_stock(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
     def up_to(level: Any, cap: Any) -> Any:
         return lambda obs, layer, legal=None: jnp.clip(level - obs.sum(), 0, cap)
 
-    levels, caps = (x.ravel() for x in jnp.meshgrid(jnp.arange(24, 36), jnp.array([4, 5, 6, 7, 10])))
-    keys = jax.random.split(key, budget // (len(levels) * env.horizon))
-
-    def played(*rule: jax.Array) -> jax.Array:
-        return jax.vmap(lambda k: rvfs.rollout(k, env, up_to(*rule)).rewards.sum())(keys)
-
-    returns = jax.vmap(played)(levels, caps)
-    best = returns.mean(1).argmax()
-    return up_to(int(levels[best]), int(caps[best])), returns.size * env.horizon
+    return _best_of(key, env, budget, up_to, [jnp.arange(24, 36), jnp.array([4, 5, 6, 7, 10])])
 
 
 def value_per_weight(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
@@ -54,4 +46,61 @@ def longstaff_schwartz(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]
     return policy, prices.size
 
 
-RULES = {"lost-sales": base_stock, "knapsack": value_per_weight, "put": longstaff_schwartz}
+def _best_of(key: jax.Array, env: Any, budget: int, make: Any, grid: list[jax.Array]) -> tuple[Any, int]:
+    """The rule that does best on the same simulated episodes, of `make(*numbers)` over a grid."""
+    grid = [x.ravel() for x in jnp.meshgrid(*grid)]
+    keys = jax.random.split(key, budget // (len(grid[0]) * env.horizon))
+
+    def played(*numbers: jax.Array) -> jax.Array:
+        return jax.vmap(lambda k: rvfs.rollout(k, env, make(*numbers)).rewards.sum())(keys)
+
+    returns = jax.vmap(played)(*grid)
+    return make(*(x[returns.mean(1).argmax()].item() for x in grid)), returns.size * env.horizon
+
+
+def joint_reorder(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    """The joint (s, S) rule: once any stock, or their mean, is at most s, order each up to S."""
+
+    def make(low: Any, level: Any, by_mean: Any) -> Any:
+        def rule(obs: Any, layer: jax.Array, legal: Any = None) -> jax.Array:
+            return (jnp.where(by_mean, obs.mean(), obs.min()) <= low) * jnp.clip(level - obs, 0, 5)
+
+        return rule
+
+    return _best_of(key, env, budget, make, [jnp.arange(0, 4, 0.5), jnp.arange(2, 9), jnp.arange(2)])
+
+
+def soft_load(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    """Send a job where it adds least to the sum of the loads' exponentials."""
+
+    def make(rate: Any) -> Any:
+        def rule(obs: Any, layer: jax.Array, legal: Any = None) -> jax.Array:
+            return jnp.where(legal, jnp.exp(rate * obs[:, 0]) * jnp.expm1(rate * obs[:, 1]), jnp.inf).argmin()
+
+        return rule
+
+    return _best_of(key, env, budget, make, [jnp.geomspace(0.05, 1, 12)])
+
+
+def nearest_neighbour(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    def rule(obs: Any, layer: jax.Array, legal: Any = None) -> jax.Array:
+        gaps = obs["coordinates"] - obs["coordinates"][obs["position"]]
+        return jnp.where(legal, (gaps**2).sum(1), jnp.inf).argmin()
+
+    return rule, 0
+
+
+def priority(key: jax.Array, env: Any, budget: int) -> tuple[Any, int]:
+    """Class 1 before class 3, and never idle while either waits."""
+    return lambda obs, legal: legal.argmax(), 0
+
+
+RULES = {
+    "lost-sales": base_stock,
+    "knapsack": value_per_weight,
+    "put": longstaff_schwartz,
+    "replenish": joint_reorder,
+    "dispatch": soft_load,
+    "jumanji:TSP-v1": nearest_neighbour,
+    "criss-cross": priority,
+}

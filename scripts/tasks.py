@@ -14,10 +14,12 @@ class Task(NamedTuple):
     name: str
     horizon: int | None
     budget: int
-    kind: str  # which published settings the peers get: "vector", "grid", "window" or "crafting"
+    kind: str  # which published settings the peers get, if any: "vector", "grid", "control" and so on
     args: dict[str, Any] = {}  # noqa: RUF012
     episodes: int = 1000
     reward_scale: float = 1.0  # for the peers on grids, which need rewards of about 1
+    steps: int | None = None  # of each run that is scored, where the task has no end
+    from_rule: bool = False  # RVFS gets the field's rule as its baseline
 
     def make(self) -> Any:
         return rvfs_envs.make(self.name, self.horizon, **self.args)
@@ -25,7 +27,7 @@ class Task(NamedTuple):
     def score(self, key: jax.Array, env: Any, policy: Any) -> rvfs.Score:
         env = Solved(env) if self.kind == "window" else env
         env = policy.remembering(env) if hasattr(policy, "remembering") else env
-        return rvfs.evaluate(key, env, policy, self.episodes)
+        return rvfs.evaluate(key, env, policy, self.episodes, steps=self.steps)
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,7 +66,23 @@ TASKS = {
     "snake": Task("jumanji:Snake-v1", 500, 2_000_000, "grid", episodes=256),
     "craftax": Task("craftax:Craftax-Classic-Symbolic-v1", 1000, 1_000_000, "crafting", episodes=256),
 }
+HEAVY = {"load": 0.9}
+TASKS |= {
+    "pendulum": Task("gymnax:Pendulum-v1", None, 500_000, "control"),
+    "replenish": Task("replenish", None, 1_000_000, "parts", episodes=10_000),
+    "replenish-10": Task("replenish", None, 2_000_000, "parts", {"products": 10}, episodes=10_000),
+    "tsp": Task("jumanji:TSP-v1", None, 2_000_000, "vector", episodes=4000),
+    "dispatch": Task("dispatch", None, 1_000_000, "vector", episodes=20_000),
+    "criss-cross": Task("criss-cross", None, 2_000_000, "endless", episodes=256, steps=40_000),
+    "criss-cross-heavy": Task("criss-cross", None, 2_000_000, "endless", HEAVY, episodes=128, steps=100_000),
+}
+TASKS["criss-cross-from-rule"] = TASKS["criss-cross-heavy"]._replace(budget=20_000_000, from_rule=True)
+TASKS["lost-sales-from-rule"] = TASKS["lost-sales"]._replace(from_rule=True)
 ON_THE_HOST = {
+    **{
+        name.lower(): Task(f"gymnasium:{name}-v5", None, 1_000_000, "control", episodes=30)
+        for name in ("HalfCheetah", "Hopper", "Walker2d")
+    },
     "key-corridor": Task("gymnasium:MiniGrid-KeyCorridorS3R3-v0", 270, 2_000_000, "window", episodes=400),
     "multi-room": Task("gymnasium:MiniGrid-MultiRoom-N4-S5-v1", 80, 1_000_000, "window", episodes=400),
     "montezuma": Task("gymnasium:ALE/MontezumaRevenge-v5", 1000, 5_000_000, "vector", MEMORY, episodes=8),

@@ -36,6 +36,14 @@ def test_a_stored_policy_still_gives_its_points():
     np.testing.assert_array_equal(actions[:, 0], 4 * regenerate.ACTIONS[0] - 2)
 
 
+@pytest.mark.parametrize("name", regenerate.KINDS)
+def test_a_stored_policy_of_each_kind_of_action_still_acts_the_same(name):
+    path = regenerate.HERE / "policy-v4" / name
+    seen, actions = json.loads(path.with_suffix(".json").read_text())
+    policy = rvfs.load(path.with_suffix(".safetensors"))
+    np.testing.assert_allclose(jax.vmap(policy, (0, None))(np.array(seen), 0), actions, atol=1e-3)
+
+
 def test_a_stored_study_still_resumes(tmp_path):
     if jax.config.read("jax_enable_x64"):
         pytest.skip("the samples are 32-bit runs")

@@ -26,8 +26,8 @@ def without_end(name: str, build: Callable[[int | None], Any]) -> Any:
         return dataclasses.replace(env, horizon=None)
     if not isinstance(env, JaxAdapter | GymnasiumAdapter):
         raise ValueError(
-            f"{name} is built around its horizon, so it cannot be continuing. In a simulator of your own, set "
-            "horizon = None."
+            f"{name} is built around its horizon, so it cannot be continuing. In a simulator of your own, "
+            "set horizon = None."
         )
     endless: Any = copy.copy(env)
     endless.horizon = endless.optimal_return = None

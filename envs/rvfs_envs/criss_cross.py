@@ -15,8 +15,8 @@ OPTIMA = {0.6: -2.829, 0.9: -15.23}  # by relative value iteration
 class CrissCross:
     """The state and the observation are the jobs of classes 1, 2 and 3. A step costs their number.
 
-    Server 1 takes class 1 (action 0), takes class 3 (action 1) or idles (action 2). A step is one event of the
-    uniformised chain, in which the services of classes 1 and 3 each have a clock.
+    Server 1 takes class 1 (action 0), takes class 3 (action 1) or idles (action 2). A step is one event of
+    the uniformised chain, in which the services of classes 1 and 3 each have a clock.
     """
 
     horizon: int | None = static()

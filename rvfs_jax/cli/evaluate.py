@@ -69,7 +69,7 @@ def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, A
     # A ledger folds in numbers from 1 up, so these are none of training's episodes, whatever the seed.
     key = options.make_key(chosen.seed, run.record["settings"]["key_kind"])
     key = jax.random.fold_in(key, np.uint32(2**32 - 1 - index))
-    env, planned = for_evaluation(env), {}
+    env, planned = for_evaluation(env), dict[str, float]()
     # A planner's run costs its steps at every decision, so by default it is shorter.
     steps = chosen.steps or (_PLANNED_STEPS if chosen.lookahead and env.horizon is None else None)
     score = evaluate(key, env, policy, chosen.episodes, steps=steps)

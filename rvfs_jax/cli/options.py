@@ -19,8 +19,7 @@ from rvfs_envs.adapters.file import member_of
 from rvfs_jax.checks import check_count, check_shapes
 from rvfs_jax.cli.config import alternatives
 from rvfs_jax.run import storage
-from rvfs_jax.run.files import read_json
-from rvfs_jax.run.folder import RECORD
+from rvfs_jax.run.folder import RECORD, read_json
 
 T = TypeVar("T")
 

@@ -76,7 +76,7 @@ class Options:
     key_kind: Literal["threefry2x32", "philox4x32"] | None = None
     """The random generator; by default philox4x32 on one CPU device if the environment takes it."""
     algorithm: Literal["rvfs", "stream", "exo", "simgolf"] = "rvfs"
-    """A setting of the stream alone implies stream. exo and simgolf take their decoders from the environment."""
+    """A setting of the stream implies stream. exo and simgolf take their decoders from the environment."""
     values: Literal["linear", "nearest", "neural", "decoder"] | None = None
     """The value class of rvfs; by default a pilot chooses."""
     values_arg: Assignments = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The states in checkpoints of earlier forms, as today's. The best policy is kept, and a round begins again."""
+"""Checkpoints of earlier forms, as today's. The best policy is kept, and a round begins again."""
 
 from __future__ import annotations
 

@@ -67,8 +67,8 @@ def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
     except Exception as error:
         cause = str(error).strip().split("\n")[0]
         raise ValueError(
-            f"baseline failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure function "
-            "of one observation: use jax.numpy, and jnp.where in place of `if` on an array."
+            f"baseline failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure "
+            "function of one observation: use jax.numpy, and jnp.where in place of `if` on an array."
         ) from error
     _refuse(breach, sim)
     return policy

@@ -153,7 +153,7 @@ class Boosting:
         )
         if now.info.starved:
             raise OutOfStepsError
-        levels = now.found.level.astype(np.float64)
+        levels: Any = np.asarray(now.found.level, np.float64)
         if turn == -2:  # The same draws give the values of the best policy and then of the worst.
             state["levels"] = levels
         elif turn == -1:

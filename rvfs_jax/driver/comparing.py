@@ -14,7 +14,7 @@ from rvfs_jax.protocol import Simulator
 
 
 def shown(gain: Score, margin: float = 0.0) -> bool:
-    """The one test: the 95% interval of a gain lies above `margin`. It errs 1 time in 40 where there is none."""
+    """The one test: the 95% interval of a gain lies above `margin`. With no gain, it errs 1 in 40."""
     return gain.interval[0] > margin
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from rvfs_jax.kernels.rollout import Episodes
 
 WARNING = (
-    "The state drifts away under this policy: a reading or the reward was still growing when its runs ended, "
-    "so its score depends on their length and is no long-run mean. Score it on longer runs (steps, --steps) to "
-    "see whether it settles. If not, train for longer or from a stable rule (baseline), check that any policy "
-    "can keep up with the load, and keep clocks and running totals out of the observation."
+    "The state drifts away under this policy: a reading or the reward was still growing when its runs "
+    "ended, so its score depends on their length and is no long-run mean. Score it on longer runs (steps, "
+    "--steps) to see whether it settles. If not, train for longer or from a stable rule (baseline), check "
+    "that any policy can keep up with the load, and keep clocks and running totals out of the observation."
 )
 
 _GROWTH, _ERRORS = 1.3, 4.0

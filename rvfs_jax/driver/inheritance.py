@@ -46,7 +46,7 @@ def _params(arrays: dict[str, Any]) -> Params:
 def as_policy(key: Array, learner: stream.Learner, arrays: dict[str, Any]) -> Policy:
     """On a copy of the arrays, since the next chunk takes their buffers. `key` is read for its type."""
     sim, actor, params = learner.sim, learner.actor, _params(arrays)
-    has = {
+    has: Any = {
         "row_width": actor.row_width * ("columns" in params),
         "advantages": "advantage_heads" in params["weights"],
     }

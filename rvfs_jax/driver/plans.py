@@ -16,7 +16,7 @@ from rvfs_jax.values import Finite
 from rvfs_jax.values.base import EPSILON
 
 _FIRST_ROUND = 30_000
-"""A table of a random simulator gets about this many steps in its first round, or it would miss rare outcomes."""
+"""A random simulator's table gets about this many steps at first, or it would miss rare outcomes."""
 
 _FIRST_ROUND_ENTRIES = 1 << 27
 """It gets fewer if their observations would hold more numbers than this, which take a CPU seconds to draw."""

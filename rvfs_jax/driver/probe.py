@@ -104,7 +104,8 @@ def all_equal(states: State) -> bool:
 def random_actions(rng: np.random.Generator, sim: Simulator, legal: np.ndarray) -> np.ndarray:
     """A legal action for each of `[N, A]`, and 0 where there is none."""
     if sim.bounds is not None:
-        return rng.uniform(*jax.device_get(sim.bounds), (len(legal), *sim.actions.shape))
+        low, high = jax.device_get(sim.bounds)
+        return rng.uniform(low, high, (len(legal), *sim.actions.shape))
     parts = np.split((1 + rng.random(legal.shape)) * legal, sim.actions.offsets[1:], 1)
     return np.stack([x.argmax(1) for x in parts], 1).reshape(len(legal), *sim.actions.shape)
 

@@ -1,4 +1,4 @@
-"""One round of a sweep from the host: `Learner.step` on the last round's core sets, with its steps paid for."""
+"""One round of a sweep from the host: `Learner.step` on the last round's core sets, and its bill."""
 
 from __future__ import annotations
 

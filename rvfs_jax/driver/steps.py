@@ -42,7 +42,7 @@ class Learner(Protocol):
         """The next state, and a dict or a named tuple of arrays that has `simulator_steps`."""
 
     def policy(self, state: PyTree) -> Any:
-        """A `Policy`; or `jax.tree_util.Partial(function, *arrays)`, to be called with `(obs, layer, legal)`."""
+        """A `Policy`; or `jax.tree_util.Partial(function, *arrays)`, of `(obs, layer, legal)`."""
 
 
 def _chunk(
@@ -68,7 +68,7 @@ def _chunk(
 
 
 def advance(key: Array, learner: Any, state: PyTree, first: int, count: int) -> tuple[PyTree, dict[str, Any]]:
-    """Call `step` up to `count` times, fewer after a fault. It takes the state's buffers, and gives each info."""
+    """Call `step` up to `count` times, fewer after a fault. It takes the state's buffers."""
     span = np.int32(first), np.int32(min(count, MOST_ITERATIONS))
     chunk, *arguments = donation.call_of(_chunk, key, Bundle(learner), state, *span)
     background.prepare(chunk, *arguments)

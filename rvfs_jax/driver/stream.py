@@ -52,7 +52,8 @@ _CHUNK_WORK = 1 << 24
 def _estimate(key: Array, sim: Simulator, policy: Policy) -> Array:
     """The mean value of some start states."""
     starts = jax.vmap(sim.init)(jax.random.split(key, _LEAST_EPISODES * 4))
-    return jax.vmap(lambda x: policy.value_of(sim.observe(x), jnp.int32(0), sim.legal(x)))(starts).mean()
+    values: Any = jax.vmap(lambda x: policy.value_of(sim.observe(x), jnp.int32(0), sim.legal(x)))(starts)
+    return values.mean()
 
 
 def _best_dither(
@@ -200,7 +201,7 @@ class Stream:
         }
 
     def _upgrade(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
-        """An earlier learner's arrays mean nothing now. Its history and its best policy stay, and a new period begins."""
+        """An earlier learner's history and best policy stay, and a new period begins."""
         if state["schema"] > SCHEMA:
             raise ValueError("This run's checkpoint is from a newer rvfs-jax. Upgrade rvfs-jax to resume it.")
         if state["schema"] < SCHEMA:

@@ -31,7 +31,7 @@ _PATIENCE = 3
 """Rounds without a rise for a class whose sizes can grow no further; twice that with a budget."""
 
 _LEADER_SHARE = 8
-"""The next round goes to the class that has had the least computing. The leader's counts for this much less."""
+"""The next round goes to the class with the least computing. The leader's counts for this much less."""
 
 _PESSIMISM = 0.8
 """`Regression.caution`, for as long as it helps."""

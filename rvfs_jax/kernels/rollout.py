@@ -109,6 +109,7 @@ def unroll(
             paid *= (h >= until // 4) / (until - until // 4).astype(jnp.float32)
             now = jax.vmap(readings)(moved.observation, moved.reward)
             origin, quarter = jnp.where(h == first, now, origin), h // jnp.maximum(until // 4, 1)
+            assert travel is not None
             travel += (quarter == np.array([1, 3]))[:, None, None] * jnp.abs(now - origin)
         if sim.endless:
             after = jax.lax.cond(

@@ -54,7 +54,7 @@ class Actor:
         leaves, structure = jax.tree.flatten(observation)
         time = [] if self.horizon is None else [encoding.encode_layer(layer, self.horizon)]
         if self.network is not None:
-            return structure.unflatten(map(encoding.scaled, params["scales"], leaves)), time, None
+            return jax.tree.unflatten(structure, map(encoding.scaled, params["scales"], leaves)), time, None
         encoded = list(map(encoding.encode, params["scales"], leaves))
         inputs = [*encoded, *time, *map(encoding.ranks, params["knots"], params["scales"], leaves)]
         if not self.row_width:

@@ -74,7 +74,7 @@ def observation_spec(key: Array, sim: Simulator) -> Spec:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
-    """An executable policy: `policy(obs, layer, legal=None)` is an action, as `step` takes it. It is a pytree.
+    """An executable policy: `policy(obs, layer, legal=None)` is an action. It is a pytree.
 
     For a task with no end, leave `layer` out. For an action with parts, `legal` has a mask for each.
     Where the environment has `action_points`, as an adapter with `bins` does, it gives that action's point.
@@ -176,7 +176,7 @@ class Policy:
         elif hasattr(family, "action_values"):
             values = family.action_values(take(self.params, layer), family.features(obs))
             if values is not None and not kind.single:  # each choice, with the best of the other parts
-                makes = jax.vmap(kind.chosen)(kind.listing()) & kind.listed_mask(legal)[:, None]
+                makes = jax.vmap(kind.chosen)(jnp.asarray(kind.listing())) & kind.listed_mask(legal)[:, None]
                 values = jnp.where(makes, values[:, None], -jnp.inf).max(0)
         else:
             values = None
@@ -210,7 +210,7 @@ class Policy:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """The user's own function, as a policy that can be saved and exported. `params` are its first arguments."""
+    """The user's own function, as a policy to save or export. `params` are its first arguments."""
 
     function: Any
 

@@ -84,9 +84,7 @@ def check_values(
     """Raise for a bad value, among those that are not traced."""
     if isinstance(layer, tuple | list) or np.shape(layer):
         remedy = "Use jax.vmap for a batch." if horizon else "Leave it out, and give a mask as legal=."
-        raise ValueError(
-            f"layer must be one number, not of shape {np.shape(layer) if kind.single else (len(layer),)}. {remedy}"
-        )
+        raise ValueError(f"layer must be one number, not a sequence of {len(layer)}. {remedy}")
     if horizon and _known(layer):
         x = np.asarray(layer).item()
         if not (isinstance(x, int | float) and 0 <= x < horizon and x % 1 == 0):

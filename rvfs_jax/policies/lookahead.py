@@ -54,7 +54,7 @@ class _Leads(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lookahead:
-    """`planner(key, state, layer)` is an action, for at most `steps` simulator steps. See `rvfs.lookahead`."""
+    """`planner(key, state, layer)` is an action, for at most `steps` steps. See `rvfs.lookahead`."""
 
     sim: Simulator
     policy: Bundle[Any]

@@ -34,7 +34,7 @@ def score_policy(
     steps, usual = None, None
     if getattr(env, "host", False):
         steps = None if env.horizon else _HOST_STEPS // 16
-        usual = max(min(_HOST_STEPS // (env.horizon or steps), EPISODES), 16)
+        usual = max(min(_HOST_STEPS // (env.horizon or _HOST_STEPS // 16), EPISODES), 16)
     return score_until(
         jax.random.fold_in(key, 0), for_evaluation(env), policy, episodes or usual, stop, steps, warn
     )

@@ -22,8 +22,8 @@ VERSION = 2
 RECORD, METRICS, RESULT, LOCK = "run.json", "metrics.jsonl", "result.json", ".lock"
 POLICY, BEST_POLICY, CHECKPOINTS = "policy.safetensors", "best_policy.safetensors", "checkpoints"
 
-_REDESIGNED = ("RVFS", "RVFSExo")
-"""Their steps under format 1 were others, and cannot be replayed. Their last checkpoint serves as it is."""
+_REDESIGNED = ("RVFS", "RVFSExo", "Stream")
+"""Their steps in an earlier form cannot be replayed. Their last checkpoint serves as it is."""
 
 
 class StoredRun(NamedTuple):

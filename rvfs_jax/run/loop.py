@@ -114,6 +114,7 @@ class Run:
     """
 
     now: RunState
+    sim: Simulator
 
     def __init__(
         self, job: Job, index: int, key: Array, path: Path | None, command: dict[str, Any] | None
@@ -445,7 +446,8 @@ class Run:
         # The algorithm may have made the same comparison, on fewer episodes.
         late = [w for w in outcome.warnings if not (gap and w.startswith(SHORTFALL))] + ([gap] if gap else [])
         random, first = Score(*now.random) if now.random else None, []
-        tested = {name: (x := (now.verdict or {}).get(name)) and Score(*x) for name in ("baseline", "gain")}  # type: ignore[misc]
+        verdict: Any = now.verdict or {}
+        tested = {name: Score(*verdict[name]) if verdict.get(name) else None for name in ("baseline", "gain")}
         if self.baseline is not None:
             message = f"{baseline.text(now.verdict)} {message}".strip()
         own = score if self.baseline is not None else score or score_of(returned_round(now.rounds))

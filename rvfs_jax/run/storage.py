@@ -99,9 +99,9 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Args:
         path: the file, or a run folder.
-        like: needed only if the policy holds the caller's own code (a feature map, a network, a rule, decoders or
-            a policy class). Give whichever is at hand: the algorithm that was trained, its value class or
-            policy class, a policy made with them, or that code itself.
+        like: needed only if the policy holds the caller's own code (a feature map, a network, a rule,
+            decoders or a policy class). Give whichever is at hand: the algorithm that was trained, its value
+            or policy class, a policy made with them, or that code itself.
 
     Raises:
         ValueError: if the file is missing, damaged or too new, or `like` lacks the code.

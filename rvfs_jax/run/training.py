@@ -274,8 +274,8 @@ def checked(algorithm: Any) -> Algorithm:
         return Driven(algorithm)
     if isinstance(algorithm, type) or not isinstance(algorithm, Algorithm):
         raise ValueError(
-            f"algorithm must be an object such as RVFS() or Stream(), or a learner with iterations, init, step "
-            f"and policy, not {algorithm!r}."
+            f"algorithm must be an object such as RVFS() or Stream(), or a learner with iterations, init, "
+            f"step and policy, not {algorithm!r}."
         )
     return algorithm
 

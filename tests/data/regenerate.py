@@ -107,7 +107,7 @@ def stream_sample(run_dir, progress, steps=16_000):
     return rvfs.train(key, env, max_steps=steps, run_dir=run_dir, resume=True, progress=progress, devices=1)
 
 
-def write_run(path, train=train_sample, stop=lambda progress: progress.phase == "backward"):
+def write_run(path, train=train_sample, stop=lambda progress: progress.phase == "pilot"):
     """A run that Ctrl-C stopped."""
 
     def interrupt(progress):
@@ -126,6 +126,23 @@ def write_names(path):
     )
 
 
+KINDS = {
+    "parts": lambda: rvfs_envs.make("replenish", products=4, continuing=True),
+    "rows": lambda: rvfs_envs.make("dispatch", 4, machines=3),
+    "real": lambda: runpy.run_path(str(HERE.parent / "test_actions.py"))["Aim"](),
+}
+
+
+def write_kinds(path):
+    """A network for each kind of action, with some observations and what it does at them."""
+    for name, make in KINDS.items():
+        policy = rvfs.train(jax.random.key(0), env := make(), rvfs.Stream(hidden=4), max_steps=20_000).policy
+        seen = rvfs.rollout(jax.random.key(0), env, policy, steps=8).observations
+        rvfs.save(path / f"{name}.safetensors", policy)
+        actions = jax.vmap(policy, (0, None))(seen, 0)
+        (path / f"{name}.json").write_text(json.dumps([seen.tolist(), actions.tolist()]) + "\n")
+
+
 def write_stream_run(path):
     write_run(path, stream_sample, lambda progress: progress.simulator_steps > 8000)
 
@@ -136,6 +153,7 @@ if __name__ == "__main__":
         ("actor-v1", write_actor),
         ("policy-v2", write_points),
         ("policy-v3", write_names),
+        ("policy-v4", write_kinds),
         (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),
         (f"stream-run-v{stream.SCHEMA}", write_stream_run),

@@ -128,7 +128,7 @@ class JaxAdapter:
     """
 
     horizon: int
-    num_actions: int | tuple[int, ...] | None = None
+    num_actions: Any = None  # an int, or a tuple of them
     action_bounds: tuple[np.ndarray, np.ndarray] | None = None
     optimal_return: float | None = None
     action_points: np.ndarray | None = None  # [A, ...]: with `bins`, what each action is

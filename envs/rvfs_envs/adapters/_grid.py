@@ -31,8 +31,9 @@ def bounds(
     low, high = (np.broadcast_to(np.asarray(end, np.float64), shape) for end in (low, high))
     if not ((np.abs([low, high]) < 1e38).all() and np.issubdtype(dtype, np.floating)):
         raise ValueError(
-            f"The actions of {name} are a Box of {np.dtype(dtype)} from {low.min():g} to {high.max():g}, and not "
-            "real numbers within bounds. Give its space finite bounds, or take off the wrapper that lifts them."
+            f"The actions of {name} are a Box of {np.dtype(dtype)} from {low.min():g} to {high.max():g}, "
+            "and not real numbers within bounds. Give its space finite bounds, or take off the wrapper that "
+            "lifts them."
         )
     ends = low.astype(np.float32), high.astype(np.float32)
     inside = (np.where((x < low) | (x > high), np.nextafter(x, other), x) for x, other in (ends, ends[::-1]))

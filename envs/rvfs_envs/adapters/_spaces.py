@@ -22,7 +22,7 @@ def _choices(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
         return np.ravel(space.start), np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     if isinstance(space, spaces.MultiBinary):
         return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
-    if isinstance(space, spaces.Box) and space.dtype.kind in "iu" and space.is_bounded():
+    if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu" and space.is_bounded():
         return space.low.ravel(), space.high.ravel().astype(float) - space.low.ravel() + 1
     return None
 
@@ -48,7 +48,7 @@ class Space:
             _grid.refuse_bins(name, bins)
         if isinstance(space, spaces.Discrete):
             _grid.refuse_many(name, int(space.n), "Wrap it so that it has fewer.")
-            self.listed = range(int(space.start), int(space.start + space.n))
+            self.listed = range(int(space.start), int(space.start) + int(space.n))
             self.points = _grid.numbers(name, self.listed)
         elif isinstance(space, spaces.Box) and bins is not None:
             self.points = _grid.points(name, bins, space.low, space.high, space.shape, space.dtype)
@@ -57,8 +57,8 @@ class Space:
             self._starts, sizes = map(np.concatenate, zip(*parts, strict=True))
             if sizes.sum() > _grid.MAX_ACTIONS:
                 raise ValueError(
-                    f"The parts of {space} in {name} have {sizes.sum():,.0f} choices in all, past the limit of "
-                    f"{_grid.MAX_ACTIONS:,}. Wrap it so that it has fewer."
+                    f"The parts of {space} in {name} have {sizes.sum():,.0f} choices in all, past the "
+                    f"limit of {_grid.MAX_ACTIONS:,}. Wrap it so that it has fewer."
                 )
             self._sizes = tuple(sizes.astype(int).tolist())
         elif leaves and not parts and bins is None and all(isinstance(leaf, spaces.Box) for leaf in leaves):
@@ -67,11 +67,11 @@ class Space:
             self.bounds = ends[0] if isinstance(space, spaces.Box) else joined
         else:
             raise ValueError(
-                f"The actions of {name} are {space}, which is neither all choices nor, with no bins, all real "
-                "numbers. Wrap it so that it is one or the other."
+                f"The actions of {name} are {space}, which is neither all choices nor, with no bins, "
+                "all real numbers. Wrap it so that it is one or the other."
             )
         self._sizes = (len(self.listed),) if self.listed else (1,) if self.bounds else self._sizes
-        self.num_actions = len(self.listed) or (None if self.bounds else self._sizes)
+        self.num_actions: Any = len(self.listed) or (None if self.bounds else self._sizes)
         self.shape = self.bounds[0].shape if self.bounds else np.shape(self.num_actions)
         self.flags, self.cuts = sum(self._sizes), np.cumsum(self._sizes[:-1], dtype=int).tolist()
 

@@ -23,15 +23,15 @@ from rvfs_envs.adapters._common import (
 class JumanjiAdapter(JaxAdapter):
     """A jumanji environment whose randomness comes from the key of each step, not from its state.
 
-    A vector of choices is one integer, in row-major order, or an action with parts: see `joint`. The observation becomes a dict,
-    without its `step_count`. Rewards for several agents are summed.
+    A vector of choices is an action with parts, or one integer in row-major order: see `joint`. The
+    observation becomes a dict, without its `step_count`. Rewards for several agents are summed.
 
     Args:
         env: the environment, as `jumanji.make` returns it.
-        horizon: by default `env.time_limit`. The time limit ends an episode if it comes first.
+        horizon: by default `env.time_limit`, or a tour's cities. The limit may end an episode first.
         bins: to put a bounded array of real actions on a grid, the points in each dimension, ends included.
-        joint: whether a vector of choices becomes one integer. By default it does if there are at most 4,096
-            joint actions, or if its mask is over joint actions.
+        joint: whether a vector of choices becomes one integer. By default a `MultiDiscreteArray` does, up to
+            4,096 joint actions. One whose mask is over joint actions always does.
     """
 
     def __init__(
@@ -42,31 +42,12 @@ class JumanjiAdapter(JaxAdapter):
         self._spec = env.action_spec
         if isinstance(spec := self._spec, specs.BoundedArray) and np.issubdtype(spec.dtype, np.integer):
             _grid.refuse_bins(name, bins)
-            self._least = np.broadcast_to(spec.minimum, spec.shape).ravel()
-            self._sizes = tuple(
-                (np.broadcast_to(spec.maximum, spec.shape).ravel() - self._least + 1).tolist()
-            )
-            shapes = jax.eval_shape(
-                lambda key: _plain(env.reset(_raw(key))[1].observation), jax.random.key(0)
-            )
-            if isinstance(shapes, dict) and "action_mask" in shapes:  # A spec may count one past its mask.
-                rows = shapes["action_mask"].shape
-                if len(rows) == 2 and rows != self._sizes and rows[0] == len(self._sizes):
-                    self._sizes = tuple(min(size, rows[1]) for size in self._sizes)
-                joint = True if rows == self._sizes else joint
-            count = math.prod(self._sizes)
-            if not spec.shape or (
-                count <= _grid.MAX_ACTIONS if joint is None else check.flag("joint", joint)
-            ):
-                _grid.refuse_many(name, count, "Build a smaller one and pass it to rvfs_envs.JumanjiAdapter.")
-                self.num_actions = count
-            else:
-                self.num_actions = self._sizes
+            self._take_choices(name, joint, few=isinstance(spec, specs.MultiDiscreteArray))
         elif isinstance(spec, specs.BoundedArray):
             self._take_box(name, bins, spec.minimum, spec.maximum, spec.shape, spec.dtype)
         else:
             raise ValueError(
-                f"{name} has neither discrete actions nor bounded ones, but {spec!r:.80}. Wrap it so that it does."
+                f"{name} has neither discrete actions nor bounded ones, but {spec!r:.80}. Wrap it."
             )
         if self.action_bounds is not None:
             self.legal_actions = None  # type: ignore[assignment]
@@ -76,6 +57,21 @@ class JumanjiAdapter(JaxAdapter):
         self._settle(name)
         has_clock = hasattr(self._template.inner, "step_count") or hasattr(env, "time_limit")
         self.stationary = self._stop_clock or not has_clock
+
+    def _take_choices(self, name: str, joint: bool | None, few: bool) -> None:
+        spec, self._least = self._spec, np.broadcast_to(self._spec.minimum, self._spec.shape).ravel()
+        self._sizes = tuple((np.broadcast_to(spec.maximum, spec.shape).ravel() - self._least + 1).tolist())
+        seen = jax.eval_shape(lambda key: _plain(self.env.reset(_raw(key))[1].observation), jax.random.key(0))
+        mask: Any = seen["action_mask"].shape if isinstance(seen, dict) and "action_mask" in seen else ()
+        if mask != self._sizes and len(mask) == 2 and mask[0] == len(self._sizes):
+            self._sizes = tuple(min(size, mask[1]) for size in self._sizes)  # MultiCVRP's spec has one more.
+        count = math.prod(self._sizes)
+        joint = few and count <= _grid.MAX_ACTIONS if joint is None else check.flag("joint", joint)
+        if joint or not spec.shape or mask == self._sizes:
+            _grid.refuse_many(name, count, "Build a smaller one and pass it to rvfs_envs.JumanjiAdapter.")
+            self.num_actions = count
+        else:
+            self.num_actions = self._sizes
 
     def _reset(self, key: jax.Array) -> AdapterState:
         return self._wrap(*self.env.reset(_raw(key)))
@@ -121,7 +117,7 @@ class JumanjiAdapter(JaxAdapter):
         return AdapterState(_replace(inner, key=None), observation, timestep.last(), legal)
 
     def _joint(self, mask: jax.Array) -> jax.Array:
-        """The mask over joint actions, or by part, from one with an axis for each part or with a row for each."""
+        """The mask of `legal_actions`, from one with an axis for each part or with a row for each."""
         if mask.shape == self._sizes:
             legal = mask.ravel()
         elif mask.shape == (len(self._sizes), max(self._sizes)):

@@ -23,15 +23,13 @@ from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Observation
 from rvfs_jax.pytrees import T, take
 
-_CLIP, _ENTROPY, _VALUE_WEIGHT = 0.2, 0.02, 0.1
+_CLIP, _VALUE_WEIGHT = 0.2, 0.1
 
-_REAL_ENTROPY = 0.0
+_ENTROPY, _PARTS_ENTROPY = 0.02, 0.1
+"""Parts are drawn apart, so they must stay unsure until they have found what to do together."""
 
 _LAMBDA, _SPARSE_LAMBDA = 0.8, 0.95
 """A long trace carries a rare reward far, and past hidden state. Where rewards are frequent it adds noise."""
-
-_ENDLESS_LAMBDA = 0.8
-_RIVAL_WEIGHT = 1.0
 
 _MOST_SHARED = 0.95
 """The value's errors are weighed as if twins shared at most this much of their luck."""
@@ -116,7 +114,7 @@ def prepare(
     backups = steps.reward + discounts * values[1:]
     surprises = backups - values[:-1]
     if endless:  # Poisson's equation: V(x) = r - gain + V(x'). Any states at all measure the gain.
-        surprises, traces = surprises - surprises.mean(), _ENDLESS_LAMBDA * discounts
+        surprises, traces = surprises - surprises.mean(), _LAMBDA * discounts
     moments = moments._replace(usual=usual, least=effort.need * effort.gain / 100)
     favour = jnp.exp(steps.log_chances[..., 0]) * steps.legal.sum(-1) if kind.single else jnp.inf
     moments, surprises = moments.bound(surprises, jnp.asarray(favour))
@@ -170,7 +168,7 @@ def _loss(
     if walked.rival is not None:
         flags, leads = walked.rival
         chances = (heads.law * (jnp.arange(kind.flags) == flags[:, None])).sum(1)
-        gain += _RIVAL_WEIGHT * (leads * jnp.exp(chances - jax.lax.stop_gradient(chances))).mean()
+        gain += (leads * jnp.exp(chances - jax.lax.stop_gradient(chances))).mean()
     entropy = jax.vmap(functools.partial(sampling.entropy, kind))(heads.law).mean()
 
     # Least squares for errors that twins share in part. Their difference is the surer, and weighs more.
@@ -182,7 +180,7 @@ def _loss(
     total = (
         _VALUE_WEIGHT * misfit
         - weights.gain * gain
-        - weights.entropy * (_REAL_ENTROPY if kind.real else _ENTROPY) * entropy
+        - weights.entropy * (_PARTS_ENTROPY if len(kind.sizes) > 1 else _ENTROPY) * entropy
     )
 
     if kind.real:  # A mean far past a bound would give one action for ever, and never learn of another.

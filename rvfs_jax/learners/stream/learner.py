@@ -47,7 +47,7 @@ _CLONING, _HELD, _HOLD = 0.08, 0.25, 0.3
 """The share of a run that only clones a baseline; the share by which it is let go; its weight at first."""
 
 _LIFE, _SHORT_LIFE, _FROM_CORE = 64, 8, 0.25
-"""With no end, the iterations that a walker lasts from a fresh start and from the core set; and their share."""
+"""With no end: the iterations that a walker lasts, if fresh or from the core set; the latter's share."""
 
 _PLANNER_SAMPLES, _PLANNER_STEPS = 8, 256
 
@@ -77,7 +77,7 @@ class Info(NamedTuple):
     """What one iteration did. All but `fault_observation` are `[]`."""
 
     simulator_steps: Array  # int32, a search's included
-    episodes: Array  # int32: those that ended, of the walkers that began at a fresh start; with no end, those walkers
+    episodes: Array  # int32: those from fresh starts that ended; with no end, those under way
     return_sum: Array  # float32: their returns, or mean rewards, with actions drawn from the actor
     core_size: Array  # int32
     fault: Array  # int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
@@ -281,7 +281,7 @@ class Learner:
         return State(*state[:2], state.owed + config.batch, model, walkers, starts, core, effort), info
 
     def _renew(self, key: Array, state: State, on_core: Walkers) -> State:
-        """With no end, twins now and then begin again together: afresh, or at a rare state of the core set."""
+        """With no end, twins now and then begin again together: afresh, or from the core set."""
         (ending, starting), streams = jax.random.split(key), streams_of(self.config)
         sent = (jnp.arange(self.config.walkers) // 2 * 2 + 2 <= _FROM_CORE * self.config.walkers) & (
             state.core.size > 0

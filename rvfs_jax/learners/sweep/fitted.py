@@ -1,4 +1,4 @@
-"""The sweep whose core sets hold pairs, as the paper's do: for a linear class, a network, or any other fit."""
+"""The sweep whose core sets hold pairs, as the paper's do: for a linear class, a network and the like."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PAIRS_A_LAYER = 2
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fitted(Learner):
-    """A pair that fails the width test joins the core set, and fresh draws of it are the regression states."""
+    """A pair that fails the width test joins the core set, and its fresh draws are the regression states."""
 
     def rows(self, state: State, layer: Array | int) -> Rows:
         size, states = state.core.size[layer], take(state.regression, layer)
@@ -60,10 +60,12 @@ class Fitted(Learner):
         return forward.keep(self, state, draws, layer)
 
     def _redraw(self, key: Array, state: State, core: CoreSet, layer: Array) -> State:
-        """Share the regression states out among the pairs. They are fresh, so none was picked for its noise."""
+        """Share the regression states out among the pairs. Being fresh, none was picked for its noise."""
         sim, rows, (moving, starting) = self.sim, self.shapes.rows, forks(key, 2)
-        pairs = take((core.states, core.actions), jnp.arange(rows) % jnp.maximum(core.size, 1))
-        moved, count = step_each(moving, sim, state.spent, layer - 1, *pairs, (layer > 0) & (core.size > 0))
+        sources, actions = take((core.states, core.actions), jnp.arange(rows) % jnp.maximum(core.size, 1))
+        moved, count = step_each(
+            moving, sim, state.spent, layer - 1, sources, actions, (layer > 0) & (core.size > 0)
+        )
         moved = jax.lax.cond(layer == 0, lambda: jax.vmap(sim.init)(forks(starting, rows)), lambda: moved)
         return state._replace(regression=put(state.regression, layer, moved), spent=count)
 

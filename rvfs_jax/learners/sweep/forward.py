@@ -123,8 +123,8 @@ def _grouped(pool: Pool, draws: int) -> tuple[Array, Array]:
 
 def select_and_test(
     key: Array, sweep: Sweep, state: State, fitted: PyTree, layer: Array, each: int
-) -> tuple[Selection, Array, Array, Array]:
-    """A cover, and its width test on `each` draws: its members, widest first, which are new, and which fail."""
+) -> tuple[Any, ...]:
+    """A cover, tested on `each` draws: its members, widest first, which are new, and which fail."""
     shapes, core = sweep.shapes, take(state.core, layer)
     found = from_previous(functools.partial(cover, key, sweep, state), sweep.values, state.frames, layer)
     offered, params = jnp.arange(shapes.pairs) < found.size, take(fitted, layer)
