@@ -257,6 +257,7 @@ class Simulator:
         return jax.tree.unflatten(structure, leaves)
 
     # Each method is its own `jit`, so the user's code is traced once however many kernels use it.
+    # Run folders hold a digest of the operations of `init` and `step`, so a change to those refuses a resume.
 
     @jax.jit
     def init(self, key: Array) -> State:
@@ -279,14 +280,20 @@ class Simulator:
     @jax.jit
     def _status(self, state: State) -> tuple[Array, Array]:
         env, state = self.env.value, self.unpack(state)
-        own = self.own_actions
+        own, masked = self.own_actions, getattr(env, "legal_actions", None) is not None
         legal, live = own.joined(None), jnp.array(True)
-        if getattr(env, "legal_actions", None) is not None and not own.real:
+        if masked and own.single:
+            legal = jnp.asarray(env.legal_actions(state), bool)
+            live = legal.any()
+        elif masked:
             legal = own.joined(env.legal_actions(state))
-            some = own.by_part(legal, False).any(1)
-            legal, live = legal | (own.chosen(own.blank()) & ~some[own.owners]), some.all()
+            live = own.by_part(legal, False).any(1).all()
         if getattr(env, "is_terminal", None) is not None:
             live &= ~jnp.asarray(env.is_terminal(state), bool).reshape(())
+        if own.single:
+            return live, legal | (~legal.any() & (jnp.arange(self.num_actions) == 0))
+        if masked:
+            legal |= own.chosen(own.blank()) & ~own.by_part(legal, False).any(1)[own.owners]
         return live, own.listed_mask(legal) if self.is_listed else legal
 
     def live(self, state: State) -> Array:

@@ -15,6 +15,7 @@ many     64 seeds of `lock`, H = 100
 import argparse
 import collections
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -242,17 +243,18 @@ def seeds(args: argparse.Namespace) -> list[study.Row]:
 
 
 def cold(args: argparse.Namespace) -> list[study.Row]:
-    rows, task = [], ["train", "lock", "--horizon", "100"]
+    rows, tasks = [], ["lock --horizon 100"] + ["lost-sales --max-steps 2e5"] * (not args.quick)
     checkouts = {"this": Path(__file__).parent.parent, **({"other": args.beside} if args.beside else {})}
-    for name, checkout in [*checkouts.items()] * (1 if args.quick else 3):  # In turns, for the same load.
+    # In turns, for the same load.
+    for _, task, (name, checkout) in itertools.product(range(1 if args.quick else 2), tasks, checkouts.items()):
         with tempfile.TemporaryDirectory() as cache:
             paths = os.pathsep.join(str(checkout.absolute() / part) for part in ("", "envs"))
             environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONPATH": paths}
-            began, argv = time.perf_counter(), [sys.executable, "-m", "rvfs_jax", *task]
+            began, argv = time.perf_counter(), [sys.executable, "-m", "rvfs_jax", "train", *task.split()]
             subprocess.run(argv, env=environment, cwd=cache, check=True, capture_output=True)
-            rows.append({"checkout": name, "seconds": time.perf_counter() - began})
-    for (name,), same in study.groups(rows, "checkout").items():
-        print(f"{name} checkout: {study.spread((row['seconds'] for row in same), '.1f')} s")
+            rows.append({"task": task, "checkout": name, "seconds": time.perf_counter() - began})
+    for (task, name), same in study.groups(rows, "task", "checkout").items():
+        print(f"{task}, {name} checkout: {study.spread((row['seconds'] for row in same), '.1f')} s")
     return rows
 
 

@@ -98,7 +98,7 @@ class Counted(Wrapper):
     def step(self, key, state, action):
         self.traces += 1
         # It depends on the action, or XLA would count once for all the batches that share a key.
-        bits = jax.random.bits(key, (), jnp.uint32) + jnp.asarray(action).astype(jnp.uint32)
+        bits = jax.random.bits(key, (), jnp.uint32) + jnp.sum(action).astype(jnp.uint32)
         zero = jax.pure_callback(
             self._count, jax.ShapeDtypeStruct((), jnp.float32), bits, vmap_method="expand_dims"
         )

@@ -88,7 +88,7 @@ class Ended:
 
     action: int
 
-    def step(self, state, ledger, sim):
+    def step(self, state, ledger, sim, baseline=None):
         return state, Info("stream", status=Status.STEP_BUDGET, message="The stream trained to the end.")
 
     def outcome(self, state, ledger, sim):

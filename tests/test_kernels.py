@@ -190,14 +190,14 @@ def _contest(states, **settings):
 
 
 def test_a_contest_spends_its_draws_on_the_close_call():
-    found = _contest(jnp.arange(2), most=1 << 16, tolerance=1e-4)
+    found = _contest(jnp.arange(2), most=1 << 16)
     draws = found.backups.draws
     assert (draws[0] == 16).all() and draws[1, 2] == 16 and draws[1, 0] == draws[1, 1] >= 2048
     assert found.actions.tolist() == [1, 1]
 
 
 def test_a_winner_valued_on_fresh_draws_is_not_too_large():
-    values = _contest(jnp.full(2000, 2), most=16, tolerance=0.0, valuing=16).values
+    values = _contest(jnp.full(2000, 2), most=16, valuing=16).values
     assert abs(values.mean()) < 4 / np.sqrt(16 * 2000)  # The largest of the three means would be 0.21.
 
 

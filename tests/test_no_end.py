@@ -20,16 +20,15 @@ def long_run_cost(load, size, actions=None):
     """Relative value iteration on the criss-cross network, with `size` places in each queue."""
     one, two, three = np.indices((size,) * 3)
     values, up = np.zeros((size,) * 3), lambda x: np.minimum(x + 1, size - 1)
-    while True:
+    for _ in range(4000):
         served = values[np.maximum(one - 1, 0), np.where(one > 0, up(two), two), three]
         choices = np.array([served, values[one, two, np.maximum(three - 1, 0)], values])
         chosen = choices.min(0) if actions is None else np.choose(actions, choices)
         arrivals = values[up(one), two, three] + values[one, two, up(three)]
         moved = load * arrivals + values[one, np.maximum(two - 1, 0), three] + 2 * chosen + 2 * values
         new = one + two + three + moved / (2 * load + 5)
-        if np.ptp(new - values) < 1e-4:
-            return (new - values).mean()
         values = new - new[0, 0, 0]
+    return new[0, 0, 0]
 
 
 def test_criss_cross_has_the_optimum_that_it_states():

@@ -93,7 +93,7 @@ def test_rvfs_survives_a_kill_while_it_writes_a_checkpoint(tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -signal.SIGKILL
     env, reports = rvfs_envs.make("deep-sea", 3), []
     resumed = rvfs.train(KEY, env, run_dir=tmp_path, resume=True, progress=reports.append)
-    assert reports[0].phase == "forward"
+    assert reports[0].simulator_steps > 0 and "pilot" not in reports[-1].phase
     assert_same_run(resumed, rvfs.train(KEY, env))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.driver import stream
+from rvfs_jax.driver import comparing
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.scoring import Score, pooled
 from rvfs_jax.policies.base import Constant
@@ -42,18 +42,12 @@ def test_a_rare_loss_is_seen_on_every_seed():
         assert rvfs.train(jax.random.key(seed), GAMBLE).policy(0, 0) == 0
 
 
-def test_fresh_episodes_unseat_a_lucky_best_policy_of_the_stream():
+def test_fresh_episodes_unseat_a_lucky_best_policy():
     sim = rvfs.Simulator.of(GAMBLE)
     safe, lucky = (rvfs.Policy.of(KEY, sim, Constant(), np.float32([x])) for x in ([1, 0], [0, 1]))
     best = {"score": [1.0, 0.0, 16]}
-    assert not stream._stays_best(
-        best,
-        (lucky, safe),
-        Score(0.5, 0, 2048),
-        Ledger(KEY, 10**6, 1 << 30),
-        sim,
-        {"repeats": 1, "episodes": 2048},
-    )
+    ledger = Ledger(KEY, 10**6, 1 << 30)
+    assert not comparing.stays_best(ledger, sim, best, (lucky, safe), Score(0.5, 0, 2048), 1, 2048)
     assert best["score"][0] == pytest.approx(-3, abs=4 * best["score"][1])
 
 

@@ -28,8 +28,8 @@ class Dispatch:
     can_continue = True
 
     def _with_job(self, key: jax.Array, loads: jax.Array) -> DispatchState:
-        times, chances = jax.random.uniform(key, (2, self.num_actions), jnp.float32)
-        allowed = (chances < ALLOWED) | (chances == chances.min())
+        times, chances, sure = jax.random.uniform(key, (3, self.num_actions), jnp.float32)
+        allowed = (chances < ALLOWED) | (sure == sure.max())
         return DispatchState(loads, SHORTEST + (LONGEST - SHORTEST) * times, allowed)
 
     def init(self, key: jax.Array) -> DispatchState:

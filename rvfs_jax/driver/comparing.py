@@ -62,8 +62,6 @@ def stays_best(
     """
     if not leads(Score(*best["score"]), later, margin):
         return False
-    if not (best["score"][1] or later.stderr) and min(best["score"][2], later.episodes) <= 8:
-        return True  # Neither has any luck.
     earlier, again = side_by_side(ledger, sim, sim.replicated(pair), batches, batch)
     if len(earlier) < 2:
         return True

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.compiling import program
 from rvfs_jax.features import fingerprint, flatten
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.kernels.keys import forks
@@ -48,13 +49,13 @@ def _sight(sim: Simulator, state: State, reward: Array) -> Sighting:
     return Sighting(state, features, fingerprint(seen), sim.legal(state) & sim.live(state), reward)
 
 
-@jax.jit
+@program
 def _start(key: Array, sim: Simulator, streams: Array) -> Sighting:
     keys = forks(key, len(streams))[streams]
     return jax.vmap(lambda key: _sight(sim, sim.init(key), jnp.float32(0)))(keys)
 
 
-@jax.jit
+@program
 def _step(
     key: Array, sim: Simulator, states: State, actions: Array, streams: Array
 ) -> tuple[Sighting, Array]:

@@ -12,6 +12,7 @@ from jax import Array
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.driver import background, hidden
 from rvfs_jax.driver.base import Ledger, OutOfStepsError
+from rvfs_jax.driver.compiling import program
 from rvfs_jax.kernels.pairs import MOST_STEPS
 from rvfs_jax.learners.sweep import Info, Learner, State
 from rvfs_jax.learners.sweep.learner import PHASES
@@ -46,7 +47,7 @@ class Round(NamedTuple):
         return self.info.core_pairs.tolist()
 
 
-@jax.jit
+@program
 def _step(key: Array, learner: Learner, given: dict[str, PyTree]) -> tuple[State, Info, PyTree]:
     state, info = learner.step(key, learner.init(key)._replace(**given))
     checked = None
@@ -73,7 +74,8 @@ def make(
             f"The fitted values and policies of {sim.horizon:,} layers need {fits / 2**30:,.3g} GiB, "
             "far past memory. Raise memory (--memory-gib), or pass smaller classes, such as the defaults."
         )
-    ledger.reserve(learner.shapes.episodes * sim.horizon + learner.shapes.chunk)
+    cloning = int(learner.config.clone_batches) * learner.shapes.clone_batch
+    ledger.reserve(learner.shapes.episodes * sim.horizon + learner.shapes.chunk + cloning)
     given: dict[str, Any] = {"bounds": np.array(bounds, np.float32), "earlier": (last and last["values"],)}
     if last:
         sets = {"core": like.core, "depths": like.depths}

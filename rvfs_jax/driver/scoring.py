@@ -11,9 +11,12 @@ import numpy as np
 import scipy.special
 
 from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.compiling import program
 from rvfs_jax.kernels.rollout import Episodes, play
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle, storable
+
+playing = program(play, static_argnames=("batch", "kept"))
 
 SHORTFALL = "The executable policy returns"
 
@@ -98,7 +101,7 @@ def run_episodes(
     per_layer = batch * (1 + getattr(policy, "steps_per_call", 0))
     ledger.reserve(per_layer * sim.horizon)
     episodes = jax.device_get(
-        play(ledger.next_key() if key is None else key, sim, Bundle(policy), batch, kept)
+        playing(ledger.next_key() if key is None else key, sim, Bundle(policy), batch, kept)
     )
     ledger.spend(phase, per_layer * int(episodes.layers))
     return episodes._replace(returns=episodes.totals())

@@ -20,6 +20,7 @@ from jax import Array
 from rvfs_jax.checks import check_choice, check_count, check_epsilon, check_share
 from rvfs_jax.driver import comparing, hidden, inheritance
 from rvfs_jax.driver.base import Info, Ledger, Outcome, OutOfStepsError, Searches, Status, untrained
+from rvfs_jax.driver.compiling import program
 from rvfs_jax.driver.scoring import Score, metrics
 from rvfs_jax.driver.steps import advance, raise_fault
 from rvfs_jax.kernels.search import Sees
@@ -48,7 +49,7 @@ _CHUNK_WORK = 1 << 24
 """A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
 
 
-@jax.jit
+@program
 def _estimate(key: Array, sim: Simulator, policy: Policy) -> Array:
     """The mean value of some start states."""
     starts = jax.vmap(sim.init)(jax.random.split(key, _LEAST_EPISODES * 4))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -179,7 +178,6 @@ def rollout(
     return rows._replace(observations=jax.vmap(sim.observe)(rows.states))
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "kept"))
 def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0) -> Episodes:
     """Run `batch` fresh episodes side by side until all have ended, and keep the rows of the first `kept`."""
     starting, playing = forks(key, 2)

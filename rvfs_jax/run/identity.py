@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -105,7 +106,7 @@ def _operations(program: Any) -> Iterator[Any]:
 
 
 def _episode_step(key: Array, sim: Simulator) -> Any:
-    return sim.step(key, sim.init(key), sim.actions.blank())
+    return sim.step(key, sim.init(key), jnp.int32(0) if sim.actions.single else sim.actions.blank())
 
 
 def _behaviour(key: Array, sim: Simulator, baseline: Any) -> str:

@@ -129,7 +129,7 @@ def write_names(path):
 KINDS = {
     "parts": lambda: rvfs_envs.make("replenish", products=4, continuing=True),
     "rows": lambda: rvfs_envs.make("dispatch", 4, machines=3),
-    "real": lambda: runpy.run_path(str(HERE.parent / "test_actions.py"))["Aim"](),
+    "real": lambda: rvfs_envs.make("gymnax:Pendulum-v1", 8),
 }
 
 

@@ -143,7 +143,8 @@ class JaxAdapter:
         """One at random, legal or not."""
         if self.action_bounds is not None:
             return jax.random.uniform(key, self.action_bounds[0].shape, jnp.float32, *self.action_bounds)
-        return jax.random.randint(key, np.shape(self.num_actions), 0, np.array(self.num_actions), jnp.int32)
+        sizes = np.array(self.num_actions or 1)  # Some know their number only once they have settled.
+        return jax.random.randint(key, sizes.shape, 0, sizes, jnp.int32)
 
     def _take_box(
         self, name: str, bins: int | None, low: Any, high: Any, shape: tuple[int, ...], dtype: Any
