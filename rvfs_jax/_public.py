@@ -4,11 +4,11 @@ from rvfs_jax import kernels, policies, theory, values
 from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.simgolf import SimGolf
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.checks import check_env
 from rvfs_jax.driver.base import Status
 from rvfs_jax.driver.scoring import Score
 from rvfs_jax.driver.steps import Learner
-from rvfs_jax.driver.stream import Stream
 from rvfs_jax.kernels import CoreSet, backup, confidence_width, draw, rollout
 from rvfs_jax.learners.cloning import clone
 from rvfs_jax.members import Stacked

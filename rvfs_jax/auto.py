@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.driver import census, comparing, hidden, verdict
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
 from rvfs_jax.driver.chance import RandomPlay
 from rvfs_jax.driver.pilot import LOW_DIMENSION, dimension
 from rvfs_jax.driver.scoring import Score, metrics
-from rvfs_jax.driver.stream import LEAST_STEPS, Stream
+from rvfs_jax.driver.stream import LEAST_STEPS, recent
 from rvfs_jax.driver.sweep import Search, Sweep
 from rvfs_jax.protocol import Simulator
 
@@ -170,7 +171,7 @@ class Chooser:
         return info
 
     def _too_many(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> str | None:
-        """Take the census, before any round. A table gets a glance, and the rest if it overflows."""
+        """Take the census, before any round. A deterministic table gets a glance, until it overflows."""
         pilot, overflowed = state["sweep"]["pilot"], state["sweep"]["overflowed"]
         low = dimension(ledger, sim) <= LOW_DIMENSION
         if ledger.remaining < _LEAST_FOR_A_START:
@@ -183,9 +184,8 @@ class Chooser:
         if pilot["exact"]:
             if state.get("glanced") and not overflowed:
                 return None
-            many = census.outnumber_a_table(
-                ledger, sim, self.sweep.settings.stationary, glance=not overflowed
-            )
+            glance = pilot["deterministic"] and not overflowed  # A random table's round costs far more.
+            many = census.outnumber_a_table(ledger, sim, self.sweep.settings.stationary, glance)
             state["glanced"], state["counted"] = True, many is not None
             return "a search found more distinct observations than the sweep can list" if many else None
         state["counted"] = True
@@ -248,7 +248,7 @@ class Chooser:
         if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + batch * sim.horizon:
             return info
         policy = self.stream.outcome(stream, ledger, sim).policy
-        if beats_random_play(ledger, sim, policy, self.stream.recent(stream), batch):
+        if beats_random_play(ledger, sim, policy, recent(stream), batch):
             return info
         state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
         state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)

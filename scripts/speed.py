@@ -246,7 +246,9 @@ def cold(args: argparse.Namespace) -> list[study.Row]:
     rows, tasks = [], ["lock --horizon 100"] + ["lost-sales --max-steps 2e5"] * (not args.quick)
     checkouts = {"this": Path(__file__).parent.parent, **({"other": args.beside} if args.beside else {})}
     # In turns, for the same load.
-    for _, task, (name, checkout) in itertools.product(range(1 if args.quick else 2), tasks, checkouts.items()):
+    for _, task, (name, checkout) in itertools.product(
+        range(1 if args.quick else 2), tasks, checkouts.items()
+    ):
         with tempfile.TemporaryDirectory() as cache:
             paths = os.pathsep.join(str(checkout.absolute() / part) for part in ("", "envs"))
             environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONPATH": paths}

@@ -89,6 +89,13 @@ def test_the_sweep_lists_a_few_parts():
     np.testing.assert_allclose(np.r_[first, second], [-np.inf, 3, 4, 4, -np.inf], atol=1e-3)
 
 
+def test_the_papers_own_orders_take_parts_too():
+    env = Match((2, 2), 1)
+    knows = lambda obs, layer: (Actions.of((2, 2)).listing() == obs).sum(1).astype(float)  # noqa: E731
+    for algorithm in (rvfs.RVFS(schedule="recursive"), rvfs.SimGolf([knows])):
+        assert rvfs.evaluate(KEY, env, rvfs.train(KEY, env, algorithm).best_policy, 32).mean == 2
+
+
 def test_real_actions_are_learnt_saved_and_exported(tmp_path):
     env = Aim()
     rvfs.check_env(env)

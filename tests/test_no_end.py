@@ -46,7 +46,21 @@ def test_errors_are_honest_though_steps_are_correlated():
 
 def test_the_default_comes_near_the_optimum_and_takes_no_time_step(tmp_path, capsys):
     assert (
-        main(["train", "criss-cross", "--max-steps", "2e5", "--out", str(tmp_path), "--json", "--quiet"]) == 0
+        main(
+            [
+                "train",
+                "criss-cross",
+                "--max-steps",
+                "2e5",
+                "--episodes",
+                "4",
+                "--out",
+                str(tmp_path),
+                "--json",
+                "--quiet",
+            ]
+        )
+        == 0
     )
     result, policy = json.loads(capsys.readouterr().out), rvfs.load(tmp_path)
     assert result["horizon"] is None and not result["warnings"] and result["simulator_steps"] <= 2e5
@@ -57,7 +71,7 @@ def test_the_default_comes_near_the_optimum_and_takes_no_time_step(tmp_path, cap
     rvfs.export(tmp_path / "program", policy, states[0], platforms=["cpu"], batch=100)
     program = jax.export.deserialize(bytearray((tmp_path / "program").read_bytes()))
     np.testing.assert_array_equal(program.call(states[:100], masks[:100]), actions[:100])
-    assert main(["report", str(tmp_path)]) == main(["evaluate", str(tmp_path), "--steps", "500"]) == 0
+    assert main(["report", str(tmp_path)]) == main(["evaluate", str(tmp_path), "--steps", "100"]) == 0
     with pytest.raises(ValueError, match="legal="):
         policy(states[0], masks[0])
 

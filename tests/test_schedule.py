@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 import rvfs_jax as rvfs
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.auto import Chooser, beats_random_play
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.plans import Settings
-from rvfs_jax.driver.stream import Stream
 from rvfs_jax.driver.sweep import Sweep
 
 KEY = jax.random.key(0)

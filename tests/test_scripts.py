@@ -9,6 +9,8 @@ import pytest
 
 import rvfs_jax as rvfs
 
+pytestmark = pytest.mark.benchmarks
+
 
 def run(name, folder, *flags):
     code = importlib.import_module(name).main(["--quick", "--out", str(folder), *flags])
@@ -45,6 +47,12 @@ def test_a_study_writes_its_table_and_plot(name, part, column, plots, tmp_path):
     rows = run(name, tmp_path, "--only", part)
     assert rows and all(float(row[column]) > 0 for row in rows)
     assert len(list(tmp_path.glob("*.png"))) == plots
+
+
+def test_planning(capsys):
+    importlib.import_module("planning").main(["--quick"])
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    assert [row[1] for row in rows] == ["rule", "RVFS"] and all(-25 < float(row[3]) < -10 for row in rows)
 
 
 def test_scaling(tmp_path):

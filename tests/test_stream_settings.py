@@ -1,5 +1,6 @@
 """The researcher's own network, optimiser and numbers, and `train` on a pure learner."""
 
+import dataclasses
 import json
 
 import chex
@@ -52,6 +53,9 @@ def test_a_network_and_an_optimiser_of_ones_own(tmp_path):
     for like in (None, nn.Dense(3)):
         with pytest.raises(ValueError, match="your own network"):
             rvfs.load(tmp_path, like=like)
+    with pytest.raises(ValueError, match="optimizer has changed"):
+        faster = dataclasses.replace(stream, optimizer=optax.adamw(2e-2))
+        rvfs.train(KEY, ENV, faster, max_steps=10_000, run_dir=tmp_path, resume=True)
     assert main(["report", str(tmp_path)]) == 0 and (tmp_path / "report" / "report-losses.png").exists()
 
 

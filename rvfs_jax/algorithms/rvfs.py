@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Literal
 
 import jax
 
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.auto import Chooser
 from rvfs_jax.checks import check_count
 from rvfs_jax.compat import migration
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
 from rvfs_jax.driver.plans import Settings
 from rvfs_jax.driver.recursion import Recursive
-from rvfs_jax.driver.stream import Stream
 from rvfs_jax.driver.sweep import Sweep
 from rvfs_jax.policies.base import PolicyClass
 from rvfs_jax.protocol import Simulator

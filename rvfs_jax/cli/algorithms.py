@@ -14,9 +14,9 @@ from rvfs_jax import policies, values
 from rvfs_jax.algorithms.exo import RVFSExo
 from rvfs_jax.algorithms.rvfs import RVFS
 from rvfs_jax.algorithms.simgolf import SimGolf
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.cli.config import alternatives
 from rvfs_jax.cli.options import Count
-from rvfs_jax.driver.stream import Stream
 
 ALGORITHMS: dict[str, Any] = {"rvfs": RVFS, "stream": Stream, "exo": RVFSExo, "simgolf": SimGolf}
 _FROM_ENV = ("decoders", "num_latents")

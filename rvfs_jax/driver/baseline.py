@@ -60,6 +60,8 @@ def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
             "baseline must be a function (observation, layer, legal=None) or a trained policy, not "
             f"{baseline!r:.80}. For a stored one, pass rvfs.load(path)."
         )
+    if hasattr(baseline, "for_episode"):
+        raise ValueError("baseline is a mixture, which has no action of its own. Pass result.best_policy.")
     check_playable(sim, baseline, "baseline")
     policy = as_policy(key, sim, baseline)
     try:

@@ -18,7 +18,7 @@ from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.protocol import Simulator, State, as_arrays
-from rvfs_jax.pytrees import Bundle, repeat
+from rvfs_jax.pytrees import Bundle, repeat, select
 
 _SHALLOW = 0.25
 """For a policy with values, the share of the steps that goes to backups of one step."""
@@ -93,6 +93,8 @@ class Lookahead:
         sim, streams, (first, rest) = self.sim, jnp.zeros(len(actions), jnp.int32), forks(key, 2)
         moved = draw_shared(first, sim, repeat(state, len(actions)), actions, streams)
         ahead, last, reached = jnp.zeros_like(moved.reward), moved.state, layer + 1
+        if sim.endless and getattr(sim.env.value, "is_terminal", None) is not None:
+            last = select(moved.live, last, repeat(sim.init(fork(rest, 4)), len(actions)))
         if depth is not None:
             layers = layer + 1, layer + depth
             played = unroll(rest, sim, self.policy.value, last, streams, layers, discount=self._discount)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from rvfs_jax.kernels.rollout import act
@@ -61,6 +63,8 @@ def _flatten(name: str, value: Any, depth: int = _DEPTH) -> Iterator[tuple[str, 
         held += [cell.cell_contents for cell in value.__closure__ or ()]
         constants = [x for x in held if isinstance(x, (*_SCALARS, jax.Array))]
         yield name, f"{value.__name__} {_digest(constants)}"
+    elif isinstance(value, optax.GradientTransformation):
+        yield name, f"#{_first_update(value)}"
     elif isinstance(value, functools.partial):
         yield from _flatten(name, [value.func, value.args, value.keywords], depth)
     elif isinstance(value, list | tuple):
@@ -120,6 +124,14 @@ def _behaviour(key: Array, sim: Simulator, baseline: Any) -> str:
     return _digest(
         [np.round(np.asarray(actions), 3), *arrays, *(str(x) for _, x in _flatten("", baseline, 0))]
     )
+
+
+def _first_update(optimizer: optax.GradientTransformation) -> str:
+    """An optimiser hides its numbers in closures, so it is known by what it does."""
+    params = jnp.full((2, 2), 0.5, jnp.float32)
+    with contextlib.suppress(Exception):  # One that is made for the network's own tree takes no other.
+        return f"{float(optimizer.update(3 * params, optimizer.init(params), params)[0][0, 0]):.5g}"
+    return ""
 
 
 def settings(key: Array, env: Any, algorithm: Any, baseline: Any = None, **others: Any) -> dict[str, Any]:

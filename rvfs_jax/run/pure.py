@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.algorithms.rvfs import RVFS
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.checks import check_count, check_shapes
 from rvfs_jax.driver import plans
 from rvfs_jax.driver.base import Ledger
-from rvfs_jax.driver.stream import Stream
 from rvfs_jax.driver.sweep import Sweep, learner_for
 from rvfs_jax.learners import stream, sweep
 from rvfs_jax.learners.sweep.config import memory_needed, steps_of_a_round

@@ -19,10 +19,10 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.algorithms.rvfs import RVFS
+from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing
 from rvfs_jax.driver.base import Status
 from rvfs_jax.driver.baseline import checked as checked_baseline
-from rvfs_jax.driver.stream import Stream
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.run import identity, training
 from rvfs_jax.run.interrupts import stop_requests

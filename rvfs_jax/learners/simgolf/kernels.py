@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.kernels import draw_shared
+from rvfs_jax.kernels.rollout import act
 from rvfs_jax.learners.simgolf.space import VersionSpace, View, Visit
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.protocol import Simulator, State
@@ -54,7 +55,7 @@ def episode(
     def step(state: State, layer: Array) -> tuple[State, Episode]:
         choosing, drawing = jax.random.split(jax.random.fold_in(moving, layer))
         here = _view(sim, state)
-        action = policy(here.observation, layer, here.legal)
+        action = act(key, key, sim, policy, state, layer)
         random = jax.random.categorical(choosing, jnp.where(here.legal, 0.0, -jnp.inf)).astype(jnp.int32)
         tested = jnp.where(audit, random, action)
         actions = jnp.where(jnp.arange(batch) < num_samples, tested, action)
@@ -82,10 +83,10 @@ def returns(key: Array, sim: Simulator, policies: Policy) -> tuple[Array, Array,
     batch, (starting, moving) = len(jax.tree.leaves(policies.params)[0]), jax.random.split(key)
 
     def step(states: State, layer: Array) -> tuple[State, tuple[Array, ...]]:
-        def act(params: PyTree, state: State) -> Array:
-            return dataclasses.replace(policies, params=params)(sim.observe(state), layer, sim.legal(state))
+        def choose(params: PyTree, state: State) -> Array:
+            return act(key, key, sim, dataclasses.replace(policies, params=params), state, layer)
 
-        actions = jax.vmap(act)(policies.params, states)
+        actions = jax.vmap(choose)(policies.params, states)
         moved = draw_shared(jax.random.fold_in(moving, layer), sim, states, actions, jnp.arange(batch))
         return moved.state, (moved.reward, moved.fault.max(), sim.glimpse(take(states, moved.fault.argmax())))
 
