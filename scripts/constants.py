@@ -31,9 +31,9 @@ CHANGES = {
     "learners.stream.learner._IMITATION": 0,
     "learners.stream.learner._UNTIL": 1,
     "learners.stream.learner._LONGEST_SEARCH": 1,
-    "learners.stream.fit._LEARNING_RATE": 2e-3,
+    "learners.stream.learner._LEARNING_RATE": 2e-3,
     "learners.stream.fit._CLIP": 1e3,
-    "learners.stream.fit._ENTROPY": 0,
+    "learners.stream.learner._ENTROPY": 0,
     "learners.stream.fit._VALUE_WEIGHT": 0.5,
     "learners.stream.fit._LAMBDA": 0.95,
     "learners.stream.fit._SPARSE_LAMBDA": 0.8,
@@ -93,7 +93,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args(argv)
     if args.quick:
-        rows = task_rows("lost-sales", ["learners.stream.fit._LEARNING_RATE"], 1, 0.1)
+        rows = task_rows("lost-sales", ["learners.stream.learner._LEARNING_RATE"], 1, 0.1)
     else:
         rows = [row for task in args.tasks for row in task_rows(task, [*CHANGES, *SIZES], args.seeds)]
     study.write_csv(args.out / "constants.csv", rows)

@@ -25,9 +25,6 @@ from rvfs_jax.pytrees import T, take
 
 _CLIP, _VALUE_WEIGHT = 0.2, 0.1
 
-_ENTROPY, _PARTS_ENTROPY = 0.02, 0.1
-"""Parts are drawn apart, so they must stay unsure until they have found what to do together."""
-
 _LAMBDA, _SPARSE_LAMBDA = 0.8, 0.95
 """A long trace carries a rare reward far, and past hidden state. Where rewards are frequent it adds noise."""
 
@@ -177,11 +174,7 @@ def _loss(
         jnp.minimum(moments.correlation, _MOST_SHARED),
     )
     misfit = (errors * (errors - shared * _twins(errors))).mean() / (2 * (1 - shared**2))
-    total = (
-        _VALUE_WEIGHT * misfit
-        - weights.gain * gain
-        - weights.entropy * (_PARTS_ENTROPY if len(kind.sizes) > 1 else _ENTROPY) * entropy
-    )
+    total = _VALUE_WEIGHT * misfit - weights.gain * gain - weights.entropy * entropy
 
     if kind.real:  # A mean far past a bound would give one action for ever, and never learn of another.
         total += (jnp.maximum(jnp.abs(heads.law[:, 0]) - 1.25, 0) ** 2).sum() / count

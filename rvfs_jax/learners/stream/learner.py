@@ -31,6 +31,9 @@ from rvfs_jax.pytrees import Bundle, if_so, select, take
 
 _LEARNING_RATE = 6e-3
 
+_ENTROPY, _CLONED_ENTROPY, _PARTS_ENTROPY = 0.02, 0.06, 0.1
+"""Its weight. A clone of a baseline starts out too sure, and parts must stay unsure until they act as one."""
+
 _DISCOUNT = 0.99
 """It is a device for learning, which a horizon within its reach does not get, nor a task with no end."""
 
@@ -252,7 +255,9 @@ class Learner:
         )
         model, walked = fit.prepare(actor, state.model, steps, last, state.effort, progress)
         imitation = _IMITATION * use * state.effort.behind * (1 - progress / _UNTIL).clip(0)
-        weights, data = fit.Weights(jnp.float32(1), 1 - progress, imitation, jnp.float32(0)), walked.examples
+        entropy = _ENTROPY if self.baseline is None or sim.actions.real else _CLONED_ENTROPY
+        entropy = (1 - progress) * (_PARTS_ENTROPY if config.rivals else entropy)
+        weights, data = fit.Weights(jnp.float32(1), entropy, imitation, jnp.float32(0)), walked.examples
         if self.baseline is not None:
             walked, weights = self._hold_to_baseline(state, walked, weights)
         optimiser = self._optimiser(progress, model.moments.calm)
