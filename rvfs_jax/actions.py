@@ -89,8 +89,8 @@ class Actions:
             if self.single:
                 raise ValueError(f"legal must be a mask of shape {self.sizes}, not {shapes[0]}.")
             raise ValueError(
-                f"legal must be a tuple with a mask for each part, of lengths {self.sizes}, not of shapes "
-                f"{shapes}."
+                f"legal must be a tuple with a mask for each part, of lengths {self.sizes}, not "
+                + ("one flat mask." if shapes and not any(shapes) else f"of shapes {shapes}.")
             )
         return jnp.concatenate(masks)
 

@@ -148,6 +148,8 @@ def _check_actions(env: Any) -> None:
             f"action_bounds must be finite, with low at most high, not {low} and {high}. Give the range in "
             "which actions make sense."
         )
+    if not isinstance(low, jax.core.Tracer) and (low == high).all():
+        raise ValueError("action_bounds leave no choice. Give (low, high), and not a pair for each entry.")
 
 
 def _check_mask(mask: Any, actions: Actions) -> None:
@@ -158,8 +160,8 @@ def _check_mask(mask: Any, actions: Actions) -> None:
     if found != [((size,), bool) for size in actions.sizes]:
         wanted = "booleans of shape" if actions.single else "a tuple of boolean vectors, of lengths"
         raise ValueError(
-            f"legal_actions must return {wanted} {actions.sizes}, True where legal, not {mask}. Return a "
-            "mask, not a list of actions."
+            f"legal_actions must return {wanted} {actions.sizes}, True where legal, not {mask}. Give a flag "
+            "for each choice, and no list of actions."
         )
 
 

@@ -89,6 +89,15 @@ def test_the_sweep_lists_a_few_parts():
     np.testing.assert_allclose(np.r_[first, second], [-np.inf, 3, 4, 4, -np.inf], atol=1e-3)
 
 
+class Wide(Aim):
+    action_bounds = np.array([-400, -1], np.float32), np.array([400, 0], np.float32)
+
+
+def test_bounds_far_wider_than_the_best_actions():
+    policy = rvfs.train(KEY, Wide(), rvfs.Stream(search=False, hidden=32), max_steps=60_000).policy
+    assert rvfs.evaluate(KEY, Wide(), policy).mean > -2.2  # The best constant action gets -2.43.
+
+
 def test_the_papers_own_orders_take_parts_too():
     env = Match((2, 2), 1)
     knows = lambda obs, layer: (Actions.of((2, 2)).listing() == obs).sum(1).astype(float)  # noqa: E731

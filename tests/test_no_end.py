@@ -112,6 +112,32 @@ def test_a_terminal_state_leads_to_a_fresh_start():
     assert rvfs.evaluate(KEY, Renewal(), lambda obs: 0, 2, steps=400).mean == pytest.approx(2)
 
 
+@dataclasses.dataclass(frozen=True)
+class Admission:
+    """An arrival that is let in pays 5, and each job costs 0.25 a step. Letting in up to 3 or 4 is best."""
+
+    horizon, num_actions = None, 2
+
+    def init(self, key):
+        return jnp.int32(0)
+
+    def step(self, key, state, action):
+        arrives = jax.random.bernoulli(key)
+        return jnp.where(
+            arrives, state + action, jnp.maximum(state - 1, 0)
+        ), 5.0 * arrives * action - state / 4
+
+    def observe(self, state):
+        return state
+
+
+@pytest.mark.parametrize(("room", "least"), [(3, -0.02), (12, 0.4)])
+def test_lookahead_leaves_the_best_rule_alone_and_mends_a_poor_one(room, least):
+    rule = lambda obs: obs < room  # noqa: E731
+    planner = rvfs.lookahead(Admission(), rule, 2000)
+    assert rvfs.compare(KEY, Admission(), planner, rule, 8, steps=400).mean > least
+
+
 def test_continuing_asks_for_no_end():
     shop, rule = rvfs_envs.make("lost-sales", continuing=True), lambda obs: jnp.clip(29 - obs.sum(), 0, 5)
     assert shop.horizon is None and rvfs.evaluate(KEY, shop, rule, steps=2000).mean == pytest.approx(

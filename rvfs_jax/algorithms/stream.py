@@ -64,7 +64,7 @@ class Stream:
         if not isinstance(self.network, nn.Module | None):
             raise ValueError(
                 f"network must be an instance of a flax.linen module, not {self.network!r:.80}. "
-                "Wrap one of flax.nnx with flax.nnx.bridge.ToLinen."
+                "Write MyModule(), and wrap one of flax.nnx with flax.nnx.bridge.ToLinen."
             )
         built = isinstance(self.optimizer, optax.GradientTransformation)
         if not (self.optimizer is None or built or callable(self.optimizer)):
@@ -76,6 +76,17 @@ class Stream:
                 "optimizer has a learning rate of its own. Leave learning_rate out, or pass the function "
                 "itself, as in optimizer=optax.adam."
             )
+        if callable(self.learning_rate):
+            raise ValueError(
+                "learning_rate is one number. For a schedule, pass optimizer=optax.adam(schedule)."
+            )
+        if self.optimizer is not None and not built:
+            try:
+                self.optimizer(1e-3).init  # noqa: B018
+            except (TypeError, AttributeError):
+                raise ValueError(
+                    "As a function, optimizer must take a learning rate, as optax.adam does."
+                ) from None
         for name, usual in (("learning_rate", 1e-3), ("discount", 0.99)):
             if getattr(self, name) is not None:
                 check_share(name, getattr(self, name), usual)

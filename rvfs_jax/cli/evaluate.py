@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from rvfs_jax.checks import check_count
 from rvfs_jax.cli import options, output
 from rvfs_jax.cli.options import Assignments, Count
 from rvfs_jax.driver.scoring import Score
+from rvfs_jax.protocol import RUN_STEPS
 from rvfs_jax.run.evaluation import evaluate
 from rvfs_jax.run.files import to_json
 from rvfs_jax.run.final_score import for_evaluation, optimal_return
@@ -78,10 +80,16 @@ def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, A
         assert planner.returns is not None
         for name, one in (("lookahead", planner), ("gain", Score.of(planner.returns - score.returns))):
             planned |= {f"{name}_return_mean": one.mean, f"{name}_return_stderr": one.stderr}
+        if Score.of(planner.returns - score.returns).interval[1] < 0:
+            warnings.warn(
+                "The planner does worse than the policy alone. Raise --lookahead, or do without.",
+                stacklevel=1,
+            )
     return {
         "return_mean": score.mean,
         "return_stderr": score.stderr,
         "episodes": score.episodes,
+        **({"steps": steps or RUN_STEPS} if env.horizon is None else {}),
         **planned,
         "optimal_return": optimal_return(env),
         **{name: (run.result or {}).get(name) for name in ("status", "simulator_steps")},

@@ -69,6 +69,11 @@ def act(key: Array, member: Array, sim: Simulator, policy: Any, state: State, la
     return sim.index_of(ask(policy, sim.endless, sim.observe(state), layer, sim.mask(state)))
 
 
+def have_met(states: State) -> Array:
+    """Whether `[B]` states are all one."""
+    return jnp.array([(x == x[:1]).all() for x in jax.tree.leaves(states)]).all()
+
+
 def unroll(
     key: Array,
     sim: Simulator,
@@ -79,6 +84,7 @@ def unroll(
     kept: int = 0,
     stops_early: bool = True,
     discount: ArrayLike | None = None,
+    until_met: bool = False,
 ) -> Episodes:
     """Play on from `[B]` states, between two layers. Rows of one stream meet the same luck.
 
@@ -137,7 +143,8 @@ def unroll(
 
     def goes_on(carry: tuple[Episodes, Array, Any]) -> Array:
         # Under `vmap`, a loop that ends alike for all is far cheaper.
-        return (carry[0].layers < until) & (carry[1].any() if stops_early else True)
+        going = (carry[0].layers < until) & (carry[1].any() if stops_early else True)
+        return going & ~have_met(carry[0].last) if until_met else going
 
     return jax.lax.while_loop(goes_on, step, (blank, jax.vmap(sim.live)(states), origin))[0]
 

@@ -19,7 +19,7 @@ from rvfs_jax.policies import rows, trunk
 from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Observation
 
-_FIRST_SPREAD, _SPREADS = -0.5, (-5.0, 0.5)
+_FIRST_SPREAD, _SPREADS = -0.5, (-12.0, 0.5)
 """The logarithm of a real action's deviation, where its bounds are -1 and 1: at first, and its range."""
 
 
@@ -161,7 +161,14 @@ class _Network(nn.Module):
             return nn.Dense(size, kernel_init=nn.initializers.zeros, name=name)(x)
 
         if self.network is not None:
-            found = self.network(own)
+            try:
+                found = self.network(own)
+            except Exception as error:
+                raise ValueError(
+                    f"network failed on one observation of shapes {jax.tree.map(jnp.shape, own)} "
+                    f"({type(error).__name__}: {str(error).partition(chr(10))[0]}). It is called with that "
+                    "alone: no batch axis, no other argument and no random key, so leave Dropout out."
+                ) from error
             if not (isinstance(found, Array) and found.ndim == 1):
                 raise ValueError(
                     f"network must give one vector of features, not {jax.tree.map(jnp.shape, found)}. It is "

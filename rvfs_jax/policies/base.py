@@ -124,7 +124,7 @@ class Policy:
         if (values := self.values_of(obs, *self._checked(obs, layer, legal))) is None:
             raise ValueError(
                 f"{self!r} has no action values. Those of the stream have them, unless actions are real, and "
-                "so do those of the sweep's default class. With the simulator, use rvfs.backup."
+                "so do those of the sweep's default class. To plan, use rvfs.lookahead."
             )
         return self.kind.split(values)
 

@@ -10,24 +10,26 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvfs_jax.checks import check_key
 from rvfs_jax.features import ratio
 from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.kernels.rollout import act, unroll
+from rvfs_jax.kernels.rollout import act, have_met, unroll
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy
+from rvfs_jax.policies.inputs import check_values
 from rvfs_jax.protocol import Simulator, State, as_arrays
 from rvfs_jax.pytrees import Bundle, repeat, select
 
-_SHALLOW = 0.25
-"""For a policy with values, the share of the steps that goes to backups of one step."""
+_SHALLOW, _RACING = 0.15, 0.45
+"""Of the steps: backups of one step, for a policy with values; and rollouts that pick a challenger."""
 
-_LEAST_TRIALS = 2
-"""Fewer rollouts of each action say nothing of their own error."""
+_TRIALS = 8
+"""A rollout that may be cut short is cut so that a challenger gets this many."""
 
-_TRIALS = 4
-"""A rollout that may be cut short is cut so that there are this many."""
+_ERRORS = 1.5
+"""A challenger must lead on fresh rollouts by this many standard errors, and by more if they are few."""
 
 
 class _Leads(NamedTuple):
@@ -36,19 +38,24 @@ class _Leads(NamedTuple):
     trials: Array
     sums: Array  # [K]
     squares: Array  # [K]
+    own: Array  # [2, 2]: products of the first's return and its length
 
-    def add(self, returns: Array, counts: ArrayLike = True) -> _Leads:
-        leads = jnp.where(counts, returns - returns[0], 0)
-        return _Leads(self.trials + counts, self.sums + leads, self.squares + leads**2)
+    def add(self, returns: Array, length: Array, counts: Array) -> _Leads:
+        leads, own = jnp.where(counts, returns - returns[0], 0), counts * jnp.stack([returns[0], length])
+        return _Leads(
+            self.trials + counts, self.sums + leads, self.squares + leads**2, self.own + own[:, None] * own
+        )
 
     @property
     def means(self) -> Array:
         return ratio(self.sums, self.trials)
 
     @property
-    def variances(self) -> Array:
-        """Of the means."""
-        return ratio(jnp.maximum(self.squares - self.sums * self.means, 0), self.trials * (self.trials - 1))
+    def bars(self) -> Array:
+        """What a mean must pass: its error, and one outcome of the size of luck that no trial met."""
+        variances = ratio(jnp.maximum(self.squares - self.sums * self.means, 0), self.trials - 1)
+        luck = ratio(jnp.maximum(self.own[0, 0] - ratio(self.own[0, 1] ** 2, self.own[1, 1]), 0), self.trials)
+        return (_ERRORS + 4 / self.trials) * jnp.sqrt(variances / self.trials) + jnp.sqrt(luck) / self.trials
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +96,10 @@ class Lookahead:
         )
 
     def _trial(self, key: Array, state: State, layer: Array, actions: Array, depth: Any) -> tuple[Array, ...]:
-        """Each action's return under one luck, to `depth` steps: that, its cost, and whether all ended."""
+        """Each action's return under one luck, to `depth` steps: that, its length, and whether it is whole.
+
+        Once all have come to one state, nothing that follows can differ.
+        """
         sim, streams, (first, rest) = self.sim, jnp.zeros(len(actions), jnp.int32), forks(key, 2)
         moved = draw_shared(first, sim, repeat(state, len(actions)), actions, streams)
         ahead, last, reached = jnp.zeros_like(moved.reward), moved.state, layer + 1
@@ -97,76 +107,89 @@ class Lookahead:
             last = select(moved.live, last, repeat(sim.init(fork(rest, 4)), len(actions)))
         if depth is not None:
             layers = layer + 1, layer + depth
-            played = unroll(rest, sim, self.policy.value, last, streams, layers, discount=self._discount)
+            played = unroll(
+                rest, sim, self.policy.value, last, streams, layers, discount=self._discount, until_met=True
+            )
             ahead, last, reached = played.returns, played.last, played.layers
         if (values := jax.vmap(self._value, (0, None))(last, reached)) is not None:
             ahead += self._discount ** (reached - layer - 1.0) * values
-        ended = (reached >= sim.horizon) | ~jax.vmap(sim.live)(last).any()
-        return moved.reward + self._discount * ahead, (reached - layer) * len(actions), ended
+        ended = ((reached >= sim.horizon) | ~jax.vmap(sim.live)(last).any()) & (not sim.endless)
+        returns = (moved.reward + self._discount * ahead).astype(jnp.float32)
+        return returns, reached - layer, ended | have_met(last)
 
     def _rollouts(
-        self, key: Array, state: State, layer: Array, actions: Array, steps: int, cuts: bool
+        self, key: Array, state: State, layer: Array, actions: Array, steps: int, depth: int | None
     ) -> _Leads:
-        """As many trials as the steps pay for. Unless it `cuts` them short, only whole episodes count."""
+        """As many trials as the steps pay for. With no `depth`, only whole episodes count."""
         size, sim = len(actions), self.sim
-        # With no end, both the depth and the number of trials must grow with the steps.
-        depth = int((steps / size) ** 0.75) if sim.endless else max(steps // (size * _TRIALS), 1)
-        left = jnp.int32(depth if sim.endless else sim.horizon) - layer * (not sim.endless)
-        wanted = jnp.minimum(left, depth) if cuts else left
+        wanted = jnp.int32(depth) if sim.endless else jnp.minimum(sim.horizon - layer, depth or sim.horizon)
 
         def trial(carry: tuple[_Leads, Array, Array]) -> tuple[_Leads, Array, Array]:
             leads, spent, index = carry
             room = jnp.minimum(wanted, (steps - spent) // size)
-            returns, cost, ended = self._trial(fork(key, index), state, layer, actions, room)
-            return leads.add(returns, (room == wanted) | (ended & (not sim.endless))), spent + cost, index + 1
+            returns, length, whole = self._trial(fork(key, index), state, layer, actions, room)
+            return (
+                leads.add(returns, length.astype(jnp.float32), (room == wanted) | whole),
+                spent + size * length,
+                index + 1,
+            )
 
         zeros = jnp.zeros(size, jnp.float32)
-        first = _Leads(jnp.float32(0), zeros, zeros), jnp.int32(0), jnp.int32(0)
+        first = (
+            _Leads(jnp.float32(0), zeros, zeros, jnp.zeros((2, 2), jnp.float32)),
+            jnp.int32(0),
+            jnp.int32(0),
+        )
         return jax.lax.while_loop(lambda carry: carry[1] + size <= steps, trial, first)[0]
 
+    def __call__(self, key: Array, state: State, layer: ArrayLike | None = None) -> Array:
+        sim, state = self.sim, as_arrays(state)
+        check_key(key)
+        check_values(None, layer, None, None if sim.endless else sim.horizon, sim.actions)
+        given, wanted = (
+            [x.shape for x in jax.tree.leaves(y)] for y in (state, Simulator.init.eval_shape(sim, key))
+        )  # type: ignore[attr-defined]
+        if given != wanted:
+            raise ValueError(
+                f"A planner takes one state, with leaves of shape {wanted}, not {given}. Pass what env.init "
+                "or env.step returns, not its observation, and use jax.vmap for a batch."
+            )
+        return self._decide(key, state, jnp.asarray(0 if layer is None else layer, jnp.int32))
+
     @jax.jit
-    def __call__(self, key: Array, state: State, layer: ArrayLike = 0) -> Array:
-        sim, state, layer = self.sim, as_arrays(state), jnp.asarray(layer, jnp.int32)
-        acting, choosing, shallow, deep = forks(key, 4)
+    def _decide(self, key: Array, state: State, layer: Array) -> Array:
+        sim = self.sim
+        acting, choosing, shallow, racing, testing = forks(key, 5)
         own, legal = act(acting, acting, sim, self.policy.value, state, layer), sim.legal(state)
         others, allowed = sim.actions.near(own, legal, sim.bounds)
-        actions = jnp.concatenate([own[None], jnp.where(allowed.reshape(-1, *[1] * own.ndim), others, own)])
-        allowed, steps = jnp.append(True, allowed), self.steps
+        others = jnp.where(allowed.reshape(-1, *[1] * own.ndim), others, own)
+        valued, steps = self._value(state, layer) is not None, self.steps
 
-        valued = self._value(state, layer) is not None and _SHALLOW * steps >= _LEAST_TRIALS * len(actions)
-        prior, order = jnp.zeros(len(actions), jnp.float32), jax.random.uniform(choosing, allowed.shape)
-        if valued:
-            trials = int(_SHALLOW * steps) // len(actions)
+        order, trials = (
+            jax.random.uniform(choosing, allowed.shape),
+            int(_SHALLOW * steps) // len(others) * valued,
+        )
+        if trials:
             backups = jax.lax.map(
-                lambda key: self._trial(key, state, layer, actions, None)[0],
+                lambda key: self._trial(key, state, layer, others, None)[0],
                 forks(shallow, trials),
                 batch_size=64,
             )
-            leads, steps = backups - backups[:, :1], steps - trials * len(actions)
-            # A lead counts for less by its error, since the largest of several is taken.
-            order = leads.mean(0)
-            prior = order * ratio(order**2, order**2 + leads.var(0, ddof=1) / trials)
+            order, steps = backups.mean(0), steps - trials * len(others)
+        # With no end, both the depth and the number of trials must grow with the steps.
+        cut = int(steps**0.75) if sim.endless else steps // (4 * _TRIALS)
+        depth = max(cut, 1) if valued or sim.endless else None
+        race = int(_RACING * self.steps)
+        size = min(max(race // min(depth or sim.horizon, sim.horizon), 2 + 2 * (not trials)), len(others))
+        rows = jax.lax.top_k(jnp.where(allowed, order, -jnp.inf), size)[1]
+        if race >= size > 1:
+            leads = self._rollouts(racing, state, layer, others[rows], race, depth)
+            merits, steps = jnp.where(allowed[rows], leads.means, -jnp.inf), steps - race
+            rows = rows[merits.argmax()][None]
 
-        # The policy's own action, and as many of the likeliest others as can be played to the end.
-        room = steps // (_LEAST_TRIALS * (int(steps**0.5) if sim.endless else sim.horizon))
-        size = min(max(room, 2 + 2 * valued), len(actions) - sim.actions.single)
-        rows = jax.lax.top_k(jnp.where(allowed, order, -jnp.inf).at[0].set(jnp.inf), size)[1]
-        actions, allowed, prior = actions[rows], allowed[rows], prior[rows]
-        if size > 1 and steps >= _LEAST_TRIALS * size:
-            found = self._rollouts(deep, state, layer, actions, steps, cuts=valued)
-            prior = _believed(found, prior, allowed & (rows > 0), valued)
-        action = actions[jnp.where(allowed, prior, -jnp.inf).argmax()]
+        # The best of many noisy means is too large, so the challenger is tried afresh against the policy.
+        action, pair = own, jnp.stack([own, others[rows[0]]])
+        if steps >= 2 * len(pair):
+            leads = self._rollouts(testing, state, layer, pair, steps, depth)
+            action = jnp.where((leads.trials > 1) & (leads.means[1] > leads.bars[1]), pair[1], own)
         return action if sim.action_points is None else sim.action_points[action]
-
-
-def _believed(found: _Leads, prior: Array, rivals: Array, valued: bool) -> Array:
-    """The leads, moved from `prior` toward those of the rollouts as far as these pass their own noise."""
-    gaps = found.means - prior
-    # A few trials may agree by chance, so each action's noise is taken as at least half the mean.
-    noise = found.variances + found.variances.mean(where=rivals)
-    if valued:
-        spread = jnp.maximum((gaps**2 - noise).mean(where=rivals), 0)
-        leads = prior + gaps * ratio(spread, spread + noise / 2)
-    else:  # All that is known is that the policy chose its action, so another must lead by its error.
-        leads = gaps - jnp.sqrt(noise / 2) * (1 + 2 / found.trials)
-    return jnp.where(rivals & (found.trials >= _LEAST_TRIALS) & jnp.isfinite(leads), leads, prior)

@@ -106,6 +106,9 @@ def returns(groups: Groups) -> Figure | None:
                 np.mean(found), color="0.4", linestyle=":", linewidth=1, zorder=1
             )
         if found := [x for run in runs if (x := (run.result or {}).get("baseline_return_mean")) is not None]:
+            errors = [(run.result or {}).get("baseline_return_stderr") or 0 for run in runs]
+            error = np.linalg.norm(errors) / len(found)
+            axes.axhspan(np.mean(found) - error, np.mean(found) + error, color="0.1", alpha=0.07, linewidth=0)
             entries["baseline"] = axes.axhline(
                 np.mean(found), color="0.1", linestyle="-.", linewidth=1, zorder=1
             )

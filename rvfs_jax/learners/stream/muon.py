@@ -19,6 +19,9 @@ _HEAD_SIZE = 0.3
 """The last layer takes smaller steps, since each one moves every value at once."""
 
 
+_NARROW = 0.1
+
+
 def orthogonalise(x: Array) -> Array:
     """A matrix with the singular vectors of `x`, and singular values near 1.
 
@@ -58,4 +61,17 @@ def muon(rate: ArrayLike, calm: ArrayLike) -> optax.GradientTransformation:
         "adam": optax.chain(optax.scale_by_adam(b2=0.99), descend(calm)),
         "heads": optax.chain(optax.scale_by_adam(b2=0.99), descend(_HEAD_SIZE)),
     }
-    return optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))
+    both = optax.partition(kinds, lambda x: jax.tree.map_with_path(_kind, x))
+
+    def update(gradient: PyTree, state: PyTree, weights: PyTree = None) -> tuple[PyTree, PyTree]:
+        change, state = both.update(gradient, state, weights)
+        return _finer(change, weights["spread"]) if "spread" in weights else change, state
+
+    return optax.GradientTransformation(both.init, update)  # type: ignore[arg-type]
+
+
+def _finer(change: PyTree, spread: Array) -> PyTree:
+    """Where a real action's law is narrow beside its bounds, its mean takes steps of that law's size."""
+    size = jnp.minimum(jnp.exp(spread) / _NARROW, 1)
+    heads = jax.tree.map(lambda x: x * jnp.append(jnp.ones(1, x.dtype), size), change["heads"])
+    return change | {"heads": heads, "spread": change["spread"] * jnp.where(size < 1, 3, 1)}
