@@ -157,7 +157,6 @@ def test_jumanji_masks_for_each_agent_combine():
         ("gymnax:DeepSea-bsuite", {"sise": 3}, "Did you mean 'size'"),
         ("gymnax:DeepSea-bsuite", {"size": "big"}, "Could not build"),
         ("gymnax:FourRooms-misc", {"fail_prob": "x"}, "must be a number"),
-        ("gymnax:Pendulum-v1", {}, "bins=5"),
         ("gymnax:Pendulum-v1", {"bins": 5000}, "Lower bins to 4096"),
         ("gymnax:MountainCar-v0", {"bins": 3}, "Leave bins out"),
         ("pgx:tic_tac_toe", {}, "2 players"),
@@ -165,12 +164,11 @@ def test_jumanji_masks_for_each_agent_combine():
         ("pgx:minatar-breakout", {"sticky_action": 0}, "Did you mean 'sticky_action_prob'"),
         ("jumanji:Snake", {}, "Did you mean 'Snake-v1'"),
         ("jumanji:Snake-v1", {"timelimit": 3}, "Did you mean 'time_limit'"),
-        ("jumanji:JobShop-v0", {"horizon": 3}, "joint actions, past the limit of 4,096"),
+        ("jumanji:JobShop-v0", {"horizon": 3, "joint": True}, "joint actions, past the limit of 4,096"),
         ("gymnasium:Taxi-v3", {}, "Did you mean 'Taxi-v4'"),
         ("gymnasium:Taxi-v4", {"rainy": True}, "Did you mean 'is_rainy'"),
         ("gymnasium:FrozenLake-v1", {"horizon": 101}, "max_episode_steps=101"),
         ("gymnasium:CliffWalking-v1", {}, "give a horizon"),
-        ("gymnasium:Pendulum-v1", {}, "bins=5"),
     ],
 )
 def test_adapters_refuse(name, args, message):

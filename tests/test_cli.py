@@ -126,7 +126,8 @@ def test_every_scalar_setting_has_a_flag_of_its_own():
     flags = {name for name, _, _ in algorithms.flags()}
     assert not flags & {field.name for field in dataclasses.fields(train_command.Options)}
     settings = {field.name for cls in algorithms.ALGORITHMS.values() for field in dataclasses.fields(cls)}
-    assert settings - flags == {"values", "policies", "decoders", "num_latents", "q_class", "episodes"}
+    code = {"values", "policies", "decoders", "q_class", "network", "optimizer"}
+    assert settings - flags == {*code, "num_latents", "episodes"}
 
 
 class Poisson(Bandits):

@@ -43,7 +43,7 @@ def test_a_second_run_compiles_nothing_and_progress_changes_nothing(lock):
         rvfs.train(FRESH, env)
     assert not compiled and again.simulator_steps == result.simulator_steps
     chex.assert_trees_all_equal(again.policy, result.policy)
-    assert {"pilot", "round"} <= {update.phase for update in seen}
+    assert {"pilot", "plan", "round"} <= {update.phase for update in seen}
 
 
 def test_the_horizon_adds_no_trace_and_no_return_to_the_host(lock):

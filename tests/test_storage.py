@@ -131,8 +131,8 @@ def test_every_built_in_policy_class_has_a_stored_name():
         for m in pkgutil.iter_modules(policies.__path__)
     ]
     found = [x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x)]
-    classes = {x for x in found if hasattr(x, "scores") or hasattr(x, "scores_at")}
-    assert classes == set(storage.FAMILIES.values())
+    classes = {x for x in found if callable(getattr(x, "scores", None) or getattr(x, "pick", None))}
+    assert classes | {policies.base.Rule} == set(storage.FAMILIES.values())
 
 
 def test_only_trained_policies_are_saved(tmp_path):
@@ -162,7 +162,7 @@ def test_no_damage_goes_unseen(tmp_path):
 def test_a_newer_file_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "VERSION", storage.VERSION + 1)
-        save(tmp_path / "policy", dataclasses.replace(constant(np.eye(2, 3)), names=(("x",),)))
+        save(tmp_path / "policy", dataclasses.replace(constant(np.eye(2, 3)), horizon=None))
     with pytest.raises(ValueError, match=r"newer.*Upgrade"):
         load(tmp_path / "policy")
 

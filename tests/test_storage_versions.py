@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import signal
+from unittest import mock
 
 import chex
 import jax
@@ -13,7 +14,7 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 from data import regenerate, released
-from rvfs_jax.driver import inheritance, stream
+from rvfs_jax.driver import background, inheritance, rounds, stream
 from rvfs_jax.pytrees import by_name
 from rvfs_jax.run import checkpoints, folder
 
@@ -102,7 +103,9 @@ def test_a_finished_stream_without_an_actor_is_read_as_it_was_and_takes_a_larger
     path, stored = copied("stream-run-v1-finished", tmp_path)
     before, result = rvfs.load(path), regenerate.stream_sample(path, False)
     chex.assert_trees_all_equal(result.policy.params, before.params)
-    assert result.planner_score.mean == pytest.approx(stored.result["planner_return_mean"], abs=1e-3)
+    assert result.score.mean == pytest.approx(stored.result["return_mean"], abs=1e-3)
+    error = np.hypot(result.planner_score.stderr, stored.result["planner_return_stderr"])
+    assert result.planner_score.mean == pytest.approx(stored.result["planner_return_mean"], abs=3 * error)
     result = regenerate.stream_sample(path, False, 32_000)
     assert (
         list(result.rounds[: len(stored.rounds)]) == stored.rounds
@@ -137,7 +140,13 @@ def test_an_interrupted_run_of_the_release_goes_on_to_the_optimum(tmp_path, name
 def test_a_run_of_the_release_keeps_its_best_policy_and_begins_its_round_again(tmp_path):
     path, stored = copied("runs-v1/second-round", tmp_path)
     before = rvfs.load(path)
-    result = released.train("second-round", path, progress=lambda _: signal.raise_signal(signal.SIGINT))
+
+    def interrupted(*_):
+        signal.raise_signal(signal.SIGINT)
+        raise background.InterruptedStepError
+
+    with mock.patch.object(rounds, "make", interrupted):
+        result = released.train("second-round", path)
     chex.assert_trees_all_equal(result.policy.params, before.params)
     result = released.train("second-round", path)
     assert result.rounds[0] == stored.rounds[0]

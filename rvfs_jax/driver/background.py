@@ -67,4 +67,5 @@ def finish(function: Callable[..., T], *arguments: Any) -> T:
     """The result of a compiled call that may take long. A signal gives it `GRACE_SECONDS` more."""
     if STOP.get() is None:
         return function(*arguments)
+    prepare(function, *arguments)
     return wait_for([lambda: jax.block_until_ready(function(*arguments))], GRACE_SECONDS)[0]

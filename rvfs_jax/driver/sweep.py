@@ -198,7 +198,7 @@ class Searcher:
         state, pilot = self.state, self.pilot
         if state["plan"] is None:
             self.begin(state["attempts"][0])
-            return Info("pilot")
+            return Info("plan")
         plan, attempt = Plan(**state["plan"]), state["attempts"][state["active"]]
         learner = learner_for(self.ledger, self.recipe(attempt["name"]), plan)
         watching = np.bool_(plan.exact and not state["overflowed"])

@@ -91,7 +91,7 @@ def unroll(
     Where the task has no end, a run that meets a terminal state goes on from a fresh start. With a
     `discount`, returns are discounted sums, whether or not the task has an end.
     """
-    choosing, planning, moving, starting = forks(key, 4)  # The move is apart, so no planner sees its luck.
+    _, choosing, moving, planning, starting = forks(key, 5)  # The move is apart, so no planner sees its luck.
     members, batch, long_run = fork(choosing, streams), len(streams), sim.endless and discount is None
     first, until = (jnp.asarray(x, jnp.int32) for x in layers)
 
@@ -187,7 +187,6 @@ def rollout(
 
 def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0) -> Episodes:
     """Run `batch` fresh episodes side by side until all have ended, and keep the rows of the first `kept`."""
-    starting, playing = forks(key, 2)
-    states = jax.vmap(sim.init)(forks(starting, batch))
-    played = unroll(playing, sim, policy.value, states, jnp.arange(batch), (0, sim.horizon), kept)
+    states = jax.vmap(sim.init)(forks(fork(key, 0), batch))
+    played = unroll(key, sim, policy.value, states, jnp.arange(batch), (0, sim.horizon), kept)
     return played._replace(last=None)
