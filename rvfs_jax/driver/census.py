@@ -49,13 +49,15 @@ def outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, glance: bool
         pairs = np.argwhere(legal)
         if not len(pairs):
             break
+        if not glance and ledger.steps + len(pairs) + probe.BATCH > limit:
+            return True
         for first in range(0, len(pairs), probe.BATCH):
             rows, actions = pairs[first : first + probe.BATCH].T
             found.append(unseen(probe.step(ledger, sim, layer, take(states, rows), actions)))
             if len(seen) - before > room or (pooled and len(seen) > MOST_IN_ALL):
                 return True
             if ledger.steps > limit:
-                return None if glance else True
+                return None
     return False
 
 

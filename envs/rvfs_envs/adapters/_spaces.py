@@ -72,7 +72,7 @@ class Space:
             )
         self._sizes = (len(self.listed),) if self.listed else (1,) if self.bounds else self._sizes
         self.num_actions: Any = len(self.listed) or (None if self.bounds else self._sizes)
-        self.shape = self.bounds[0].shape if self.bounds else np.shape(self.num_actions)
+        self.shape = self.bounds[0].shape if self.bounds else (len(self._sizes),) * (not self.listed)
         self.flags, self.cuts = sum(self._sizes), np.cumsum(self._sizes[:-1], dtype=int).tolist()
 
     def own(self, action: Any) -> Any:

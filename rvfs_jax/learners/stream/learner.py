@@ -255,8 +255,8 @@ class Learner:
         )
         model, walked = fit.prepare(actor, state.model, steps, last, state.effort, progress)
         imitation = _IMITATION * use * state.effort.behind * (1 - progress / _UNTIL).clip(0)
-        entropy = _ENTROPY if self.baseline is None or sim.actions.real else _CLONED_ENTROPY
-        entropy = (1 - progress) * (_PARTS_ENTROPY if config.rivals else entropy)
+        bonus = _ENTROPY if self.baseline is None or sim.actions.real else _CLONED_ENTROPY
+        entropy = (1 - progress) * (_PARTS_ENTROPY if config.rivals else bonus)
         weights, data = fit.Weights(jnp.float32(1), entropy, imitation, jnp.float32(0)), walked.examples
         if self.baseline is not None:
             walked, weights = self._hold_to_baseline(state, walked, weights)
