@@ -15,6 +15,7 @@ import rvfs_jax as rvfs
 import traps
 from rvfs_jax.cli import main
 from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.stream import Periods
 from rvfs_jax.learners.stream.effort import Effort
 from rvfs_jax.policies import trunk
 from small_envs import Counted, Offers, Tree, Wrapper
@@ -312,5 +313,5 @@ def test_a_raised_budget_gives_a_tiny_stream_its_usual_sizes():
     state = algorithm.init(ledger := Ledger(KEY, 1000, 1 << 30, True), sim)
     assert state["config"]["length"] == 1
     ledger.max_steps = 60_000
-    algorithm._resize(state, ledger, sim)
+    Periods(algorithm)._resize(state, ledger, sim)
     assert state["config"] == algorithm.init(ledger, sim)["config"] and state["config"]["length"] == 32

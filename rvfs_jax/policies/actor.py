@@ -22,6 +22,8 @@ from rvfs_jax.protocol import Observation
 _FIRST_SPREAD, _SPREADS = -0.5, (-12.0, 0.5)
 """The logarithm of a real action's deviation, where its bounds are -1 and 1: at first, and its range."""
 
+_SELDOM = 0.05
+
 
 class Heads(NamedTuple):
     value: Array
@@ -122,8 +124,16 @@ class Actor:
     def action_values(
         self, params: Params, observation: Observation, layer: Array, legal: Array
     ) -> Array | None:
-        value, _, advantages = self.heads(params, observation, layer, legal)
-        return None if advantages is None else value + advantages
+        value, law, advantages = self.heads(params, observation, layer, legal)
+        if advantages is None:
+            return None
+        # An action that the actor has given up is no longer measured, and was given up for being worse.
+        kind, seldom = self.kind, law < math.log(_SELDOM)
+        usual = kind.by_part(jnp.where(seldom, -jnp.inf, advantages), -jnp.inf).max(1)[kind.owners]
+        ceiling = jnp.where(
+            seldom & jnp.isfinite(usual), usual + _SELDOM * params["units"]["value"] * jnp.tanh(law), jnp.inf
+        )
+        return value + jnp.minimum(advantages, ceiling)
 
     def discount(self, params: Params) -> Array:
         return params["discount"]
