@@ -1,0 +1,1 @@
+"""Released import paths of `driver`."""
