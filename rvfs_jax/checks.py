@@ -86,14 +86,15 @@ def check_key(key: Any) -> None:
 
 
 @contextlib.contextmanager
-def _tracing(member: str) -> Iterator[None]:
+def tracing(member: str, takes: str = "example") -> Iterator[None]:
+    """Turn a failure in tracing the user's function into an error that gives the remedy."""
     try:
         yield
     except Exception as error:
         cause = str(error).strip().split("\n")[0]
         raise ValueError(
             f"{member} failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure "
-            "function of one example: use jax.numpy, and jnp.where in place of `if` on an array."
+            f"function of one {takes}: use jax.numpy, and jnp.where in place of `if` on an array."
         ) from error
 
 
@@ -103,7 +104,7 @@ def _call(member: str, env: Bundle[Any], *args: Any) -> Any:
 
 
 def _shape_of(member: str, env: Any, *args: Any) -> Any:
-    with _tracing(member):
+    with tracing(member):
         return _call.eval_shape(member, Bundle(env), *args)
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from rvfs_jax.checks import tracing
 from rvfs_jax.driver import comparing, drift
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.scoring import Score, run_episodes
@@ -64,14 +65,8 @@ def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
         raise ValueError("baseline is a mixture, which has no action of its own. Pass result.best_policy.")
     check_playable(sim, baseline, "baseline")
     policy = as_policy(key, sim, baseline)
-    try:
+    with tracing("baseline", takes="observation"):
         breach = _first_breach(key, sim, policy)
-    except Exception as error:
-        cause = str(error).strip().split("\n")[0]
-        raise ValueError(
-            f"baseline failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure "
-            "function of one observation: use jax.numpy, and jnp.where in place of `if` on an array."
-        ) from error
     _refuse(breach, sim)
     return policy
 
