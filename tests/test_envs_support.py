@@ -20,8 +20,8 @@ def episode(env, act, key):
         return jax.tree.map(lambda a, b: jnp.where(done, a, b), state, after), jnp.where(done, 0, reward)
 
     init_key, key = jax.random.split(key)
-    layers = jnp.arange(env.horizon)
-    last, rewards = jax.lax.scan(advance, env.init(init_key), (jax.random.split(key, env.horizon), layers))
+    layers = jnp.arange(env.horizon or 10)  # A task with no end is cut short.
+    last, rewards = jax.lax.scan(advance, env.init(init_key), (jax.random.split(key, len(layers)), layers))
     return rewards.sum(), last
 
 
