@@ -1,40 +1,30 @@
-"""`schedule=None`: the sweep while states are few, and the stream once they prove many.
-
-A pilot and a census say which goes first. The other gets a turn only if that one fails.
-"""
+"""`schedule=None`: the pilot says which schedule goes first, and then the two share the budget."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.checks import TooLargeError
-from rvfs_jax.driver import census, comparing, hidden, verdict
+from rvfs_jax.driver import census, comparing, hidden, sharing
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
-from rvfs_jax.driver.chance import RandomPlay
-from rvfs_jax.driver.pilot import LOW_DIMENSION, dimension
 from rvfs_jax.driver.scoring import Score, metrics
-from rvfs_jax.driver.stream import LEAST_STEPS, recent
-from rvfs_jax.driver.sweep import Search, Sweep
+from rvfs_jax.driver.stream import LEAST_STEPS, beats_random_play
+from rvfs_jax.driver.sweep import Sweep, holds_every_state
 from rvfs_jax.protocol import Simulator
 
-_LEAST_FOR_A_START, _LEAST_FOR_A_RESCUE = 10_000, 100_000
-"""The steps that the stream needs to learn anything, and to have a chance where the sweep has failed."""
+_LEAST_TO_GO_FIRST, _LEAST_TO_GO_SECOND = 10_000, 100_000
+"""The steps that the stream needs to learn anything, and that either needs where the other has failed."""
 
-_SWEEP_SHARE = 1 / 4
-"""What a sweep may take of a stated budget once it fails in a way that more draws do not mend."""
+_HANDICAP = 1 / 6
+"""Of the budget: what is on the account of the schedule that goes second, before its first step."""
 
-_RESCUE_SHARE = 1 / 10
-"""With no budget, the stream gets this share of a long sweep's steps in which to take the lead."""
-
-_SECOND_LOOK = 1 / 32
-"""Of the steps spent, what each side may play to settle a doubt. A needless turn of the sweep takes half."""
-
-_ONLY_NEEDS_DRAWS = ("", "shortfall", "beaten")
+_STREAM_WEIGHT = 1 / 3
+"""What a step of the stream adds to its account. It shows what it can do far later than a sweep."""
 
 _MOST_LISTED = 256
 """An action whose parts make more joint actions than this goes to the stream."""
@@ -43,15 +33,33 @@ _DUEL_SHARE, _DUEL_EPISODES = 0.02, 16
 """Unless one is far ahead, the two policies end by playing the same episodes."""
 
 
-def beats_random_play(ledger: Ledger, sim: Simulator, policy: Any, score: Score, batch: int) -> bool:
-    """If `score` shows no lead and noise may hide one, both play the same episodes, for longer."""
-    rival = RandomPlay(sim.for_users())
-    random = Score.of(comparing.side_by_side(ledger, sim, [rival], 1, batch)[0])
-    if (clear := comparing.leads(score, random)) or not (score.stderr or random.stderr):
-        return clear
-    batches = int(_SECOND_LOOK * min(ledger.steps, ledger.remaining)) // (batch * sim.horizon)
-    own, chance = comparing.side_by_side(ledger, sim, [policy, rival], batches, batch)
-    return bool(batches) and comparing.shown(Score.of(own - chance))
+class Standing(TypedDict):
+    """A race between two steps."""
+
+    turn: str
+    first: str | None  # the schedule with no handicap, once the states have been counted
+    sweep: Any  # each schedule's own state, once it has one
+    stream: Any
+    ended: dict[
+        str, list[str] | None
+    ]  # the status and message of each that is out, or None if it was ruled out
+    records: dict[str, dict[str, Any]]  # of each one's best round
+    winner: str | None  # of the duel
+    notes: list[str]
+
+
+def _scores(state: Any) -> dict[str, Score]:
+    held = {name: state[name] and state[name]["best"] for name in ("sweep", "stream")}
+    return {name: Score(*best["score"]) for name, best in held.items() if best}
+
+
+def _leader(state: Standing) -> str:
+    scores = _scores(state)
+    return state["winner"] or max(scores, key=lambda name: scores[name].mean, default=state["turn"])
+
+
+def _ending(state: Standing, name: str) -> str | None:
+    return ending[0] if (ending := state["ended"].get(name)) else None
 
 
 def _duel_sizes(ledger: Ledger, sim: Simulator) -> tuple[int, int]:
@@ -61,80 +69,149 @@ def _duel_sizes(ledger: Ledger, sim: Simulator) -> tuple[int, int]:
     return int(np.clip(_DUEL_SHARE * steps / (2 * batch * sim.horizon), 1, 64)), batch
 
 
-def _sweep_score(state: dict[str, Any]) -> Score | None:
-    best = state["sweep"] and state["sweep"]["best"]
-    return Score(*best["score"]) if best else None
-
-
-def _stream_score(state: dict[str, Any]) -> Score | None:
-    best = state["stream"] and state["stream"]["best"]
-    return Score(*best["score"]) if best else None
-
-
-def _sweep_leads(state: dict[str, Any]) -> bool:
-    sweep, stream = _sweep_score(state), _stream_score(state)
-    if sweep is None or stream is None:
-        return sweep is not None or state["stream"] is None
-    if "winner" in state:
-        return bool(state["winner"] == "sweep")
-    # On its second chance the sweep must win outright, since the stream is still improving.
-    return comparing.leads(sweep, stream) if state["deadline"] else sweep.mean >= stream.mean
-
-
 @dataclasses.dataclass(frozen=True)
-class Chooser:
-    """An algorithm for the host loop that gives each schedule its turn, and returns the better policy."""
+class Race:
+    """An algorithm for the host loop that gives the schedules their turns, and returns the better policy."""
 
     sweep: Sweep
     stream: Stream
 
-    def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
-        state: dict[str, Any] = {
-            "turn": "sweep",
-            "sweep": None,
-            "stream": None,
-            "counted": False,  # the census has been taken to its end
-            "glanced": False,
-            "second_chance": False,  # the sweep gets another turn if the stream learns nothing
-            "deadline": None,  # the steps at which that turn ends
-            "ended": None,  # the sweep's status and message, once it has given up
-            "notes": [],
-        }
+    def init(self, ledger: Ledger, sim: Simulator) -> Standing:
+        state = Standing(
+            turn="sweep", first=None, sweep=None, stream=None, ended={}, records={}, winner=None, notes=[]
+        )
         if not (reason := sim.unlistable(_MOST_LISTED)):
             try:
                 return state | {"sweep": self.sweep.init(ledger, sim.listed())}
             except TooLargeError:
                 reason = "a core set for every layer would not fit in memory"
         state["stream"] = self.stream.init(ledger, sim)
-        self._to_stream(state, ledger, sim, reason)
+        self._stream_first(state, ledger, sim, reason, alone=True)
         return state
 
-    def step(
-        self, state: dict[str, Any], ledger: Ledger, sim: Simulator, baseline: Any = None
-    ) -> tuple[dict[str, Any], Info]:
-        if state["turn"] == "sweep":
-            return state, self._sweep_step(state, ledger, sim)
-        info, sweep, stream = (
-            self._stream_step(state, ledger, sim, baseline),
-            _sweep_score(state),
-            _stream_score(state),
-        )
-        if sweep is None or stream is None:
+    def step(self, state: Standing, ledger: Ledger, sim: Simulator, baseline: Any = None) -> tuple[Any, Info]:
+        if (name := state["turn"]) == "sweep":
+            info = self.sweep.step(state["sweep"], ledger, sim.listed())[1]
+        else:
+            self._keep_back(state, ledger, sim)
+            info = self.stream.step(state["stream"], ledger, sim, baseline)[1]
+        if info.round is not None:
+            state["records"] |= {name: dict(info.round)} if info.round["best"] else {}
+            info.round["best"] &= _leader(state) == name
+        if info.status is not None:
+            state["ended"][name] = [str(info.status), info.message]
+        elif name == "sweep" and self._proves_too_many(state, ledger, sim):
             return state, info
-        if info.status is None:
-            doubt = sweep.mean > stream.mean or comparing.close(stream, sweep)
-            state["stream"]["kept_back"] = 2 * doubt * math.prod(_duel_sizes(ledger, sim)) * sim.horizon
+        # With no budget, a period of the stream is of a fixed length, and so is one turn.
+        whole = name == "sweep" or ledger.patient or state["stream"]["period"] is None
+        if info.status is None and not (info.round is not None and whole):
             return state, info
-        if comparing.close(sweep, stream):
-            info = info._replace(round=self._duel(state, ledger, sim))
-        winner, loser = ("sweep", "stream") if _sweep_leads(state) else ("stream", "sweep")
-        # The message is the stream's, unless the sweep had given up and seemed to lead.
-        if (winner == "sweep") != ([str(info.status), info.message] == state["ended"]):
-            said = f"The {winner}'s policy is returned, since the {loser}'s did no better."
-            info = info._replace(message=f"{said} To train for longer, raise max_steps (--max-steps).")
-        return state, info
+        if self._pass_turn(state, ledger, sim):
+            return state, info._replace(status=None, message="")
+        return state, self._finish(state, info, ledger, sim)
 
-    def _duel(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> dict[str, Any] | None:
+    def _proves_too_many(self, state: Standing, ledger: Ledger, sim: Simulator) -> bool:
+        """Count the states, once the pilot has been made. Whether the stream now goes first."""
+        sweep, pooled, reason = state["sweep"], self.sweep.settings.stationary, None
+        if state["stream"] is not None or ledger.remaining < _LEAST_TO_GO_FIRST:
+            return False
+        if state["first"] is None:
+            state["first"], reason = "sweep", census.too_many(ledger, sim.listed(), sweep["pilot"], pooled)
+        elif sweep["pilot"]["hidden"] and sweep["overflowed"] and not pooled:
+            # Averaging over look-alikes takes tens of draws for each pair at each layer.
+            reason = "the observation hides state, and a layer has too many to average each"
+        return bool(reason and self._stream_first(state, ledger, sim, reason, alone=sweep["pilot"]["exact"]))
+
+    def _stream_first(
+        self, state: Standing, ledger: Ledger, sim: Simulator, reason: str, alone: bool
+    ) -> bool:
+        if not self._give(state, "stream", ledger, sim, reason):
+            return False
+        state["first"] = "stream"
+        state["ended"] |= {"sweep": None} if alone else {}
+        return True
+
+    def _favourite(self, state: Standing, ledger: Ledger) -> str | None:
+        name, scores = _leader(state), _scores(state)
+        if name not in scores or not all(
+            comparing.leads(scores[name], x) for y, x in scores.items() if y != name
+        ):
+            return None
+        if name == "stream":
+            return name if beats_random_play(state["stream"], ledger) else None
+        gave_up = _ending(state, name) not in (None, Status.CONVERGED)
+        return name if self.sweep.only_needs_draws(state["sweep"]) and not gave_up else None
+
+    def _accounts(self, state: Standing, ledger: Ledger) -> dict[str, float]:
+        """Those of the schedules that could take the next turn."""
+        sweep, begun = state["sweep"], _scores(state)
+        work = {
+            "sweep": sum(attempt["spent"] for attempt in sweep["attempts"]) if sweep else 0,
+            "stream": _STREAM_WEIGHT * sum(ledger.by_phase.get(name, 0) for name in ("stream", "search")),
+        }
+        handicap = _HANDICAP * (ledger.max_steps if ledger.patient else max(LEAST_STEPS, ledger.steps))
+        # To a table that holds every observation, a network has nothing to add.
+        open_to_entry = ledger.remaining >= _LEAST_TO_GO_SECOND and not (sweep and holds_every_state(sweep))
+        return {
+            name: work[name] + handicap * (name != (state["first"] or "sweep"))
+            for name in work
+            if name not in state["ended"] and (name in begun or name == state["turn"] or open_to_entry)
+        }
+
+    def _pass_turn(self, state: Standing, ledger: Ledger, sim: Simulator) -> bool:
+        """False when the race is over: the favourite has ended, or the budget, or all."""
+        favourite, ended = self._favourite(state, ledger), state["ended"]
+        spent = _ending(state, "stream") == Status.STEP_BUDGET
+        while not (spent or favourite in ended) and (accounts := self._accounts(state, ledger)):
+            name = sharing.next_turn(accounts, favourite)
+            if name == state["turn"] or self._give(state, name, ledger, sim, self._flaw(state)):
+                return True
+        return False
+
+    def _flaw(self, state: Standing) -> str:
+        """Of the schedule that has had the turn, if the other is new."""
+        if state["turn"] == "stream":
+            return "the stream did no better than random play"
+        if ending := _ending(state, "sweep"):
+            return f"the sweep ended as {ending}"
+        return f"the sweep still failed its test `{state['sweep']['best']['issue']}`"
+
+    def _give(self, state: Standing, name: str, ledger: Ledger, sim: Simulator, reason: str) -> bool:
+        """Give a schedule the turn, unless it proves to be out: of memory, or of steps for a round."""
+        try:
+            if name == "stream":
+                state["stream"] = state["stream"] or self.stream.init(ledger, sim)
+            else:
+                state["sweep"] = state["sweep"] or self.sweep.init(ledger, sim.listed())
+        except TooLargeError:
+            state["ended"][name] = None
+            return False
+        if name == "sweep" and (ending := self.sweep.plan_again(state["sweep"], ledger, sim.listed()))[0]:
+            state["ended"][name] = [str(ending[0]), ending[1]]
+            return False
+        if name not in _scores(state):
+            state["notes"].append(f"After {ledger.steps:,} steps it chose the {name}: {reason}.")
+        state["turn"] = name
+        return True
+
+    def _keep_back(self, state: Standing, ledger: Ledger, sim: Simulator) -> None:
+        """Have the stream leave steps for a duel, unless it is far ahead."""
+        if len(scores := _scores(state)) == 2:
+            doubt = _leader(state) == "sweep" or comparing.close(*scores.values())
+            state["stream"]["kept_back"] = 2 * doubt * math.prod(_duel_sizes(ledger, sim)) * sim.horizon
+
+    def _finish(self, state: Standing, info: Info, ledger: Ledger, sim: Simulator) -> Info:
+        if len(scores := _scores(state)) == 2 and comparing.close(*scores.values()):
+            info = info._replace(round=self._duel(state, ledger, sim) or info.round)
+        winner = _leader(state)
+        if (ending := state["ended"].get(winner)) and (
+            winner == state["turn"] or ending[0] != Status.STEP_BUDGET
+        ):
+            return info._replace(status=Status(ending[0]), message=ending[1])
+        said = f"The {winner}'s policy is returned, since the {state['turn']}'s did no better."
+        return info._replace(message=f"{said} To train for longer, raise max_steps (--max-steps).")
+
+    def _duel(self, state: Standing, ledger: Ledger, sim: Simulator) -> dict[str, Any] | None:
         """Both play the same fresh episodes, so that their luck cancels. Gives the winner's round."""
         batches, batch = _duel_sizes(ledger, sim)
         policies = {name: self._outcome(name, state, ledger, sim).policy for name in ("sweep", "stream")}
@@ -145,127 +222,20 @@ class Chooser:
         winner = state["winner"] = max(scores, key=lambda name: scores[name].mean)
         figures = f"the sweep returned {scores['sweep'].mean:.6g}, and the stream {scores['stream'].mean:.6g}"
         state["notes"].append(f"On the same {returns.shape[1]:,} episodes, {figures}.")
-        known = {
-            x: y
-            for x, y in state.get(f"{winner}_round", {}).items()
-            if not x.startswith(("return_", "episodes"))
-        }
+        record = state["records"].get(winner, {})
+        known = {x: y for x, y in record.items() if not x.startswith(("return_", "episodes"))}
         return metrics(scores[winner], **known | {"schedule": winner, "best": True})
 
-    def _sweep_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Info:
-        info = self.sweep.step(state["sweep"], ledger, sim.listed())[1]
-        if info.round is not None:
-            state |= {"sweep_round": dict(info.round)} if info.round["best"] else {}
-            info.round["best"] &= _sweep_leads(state)
-        if info.status is not None:
-            state["ended"] = [str(info.status), info.message]
-        if state["stream"] is not None:
-            over = info.status is not None or ledger.steps > state["deadline"]
-            reason = "the sweep did no better" if over and not _sweep_leads(state) else None
-        else:
-            reason = self._too_many(state, ledger, sim.listed()) or self._failing(
-                state["sweep"], info, ledger
-            )
-        if reason and self._to_stream(state, ledger, sim, reason):
-            return info._replace(status=None, message="")
-        return info
-
-    def _too_many(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> str | None:
-        """Take the census, before any round. A deterministic table gets a glance, until it overflows."""
-        pilot, overflowed = state["sweep"]["pilot"], state["sweep"]["overflowed"]
-        low = dimension(ledger, sim) <= LOW_DIMENSION
-        if ledger.remaining < _LEAST_FOR_A_START:
-            return None
-        # Averaging over look-alikes takes tens of draws for each pair at each layer.
-        if pilot["hidden"] and overflowed and not self.sweep.settings.stationary:
-            return "the observation hides state, and a layer has too many to average each"
-        if state["counted"]:
-            return None
-        if pilot["exact"]:
-            if state.get("glanced") and not overflowed:
-                return None
-            glance = pilot["deterministic"] and not overflowed  # A random table's round costs far more.
-            many = census.outnumber_a_table(ledger, sim, self.sweep.settings.stationary, glance)
-            state["glanced"], state["counted"] = True, many is not None
-            return "a search found more distinct observations than the sweep can list" if many else None
-        state["counted"] = True
-        if not census.differences_last(ledger, sim):
-            return None
-        # Whitening finds a few states that actions decide, however much drifts about them in real numbers.
-        whitens = not (pilot["whole"] or low) and pilot["moves"]
-        if whitens and not census.differences_last(ledger, sim, actions_alone=True):
-            return None
-        state["second_chance"] = True
-        return "no state is met twice, and what sets states apart lasts from step to step"
-
-    def _failing(self, sweep: Search, info: Info, ledger: Ledger) -> str | None:
-        pilot, best = sweep["pilot"], sweep["best"]
-        if (
-            pilot is None
-            or best is None
-            or info.status == Status.CONVERGED
-            or ledger.remaining < _LEAST_FOR_A_RESCUE
-        ):
-            return None
-        if pilot["exact"] and not pilot["hidden"] and best["issue"] not in ("full", "wide"):
-            return None  # A table holds every observation, so a network has nothing to add.
-        if info.status is not None:
-            return f"the sweep ended as {info.status}"
-        overdue = ledger.patient and ledger.steps > _SWEEP_SHARE * ledger.max_steps
-        flawless = verdict.is_flawless(pilot, self.stream.epsilon, Score(*best["score"]))
-        if overdue and best["issue"] not in _ONLY_NEEDS_DRAWS and not flawless:
-            return f"the sweep still failed its test `{best['issue']}` after a quarter of the budget"
-        return None
-
-    def _to_stream(self, state: dict[str, Any], ledger: Ledger, sim: Simulator, reason: str) -> bool:
-        """Hand the turn over, unless the stream does not fit in memory."""
-        try:
-            state["stream"] = state["stream"] or self.stream.init(ledger, sim)
-        except TooLargeError:
-            return False
-        state["turn"] = "stream"
-        state["notes"].append(f"After {ledger.steps:,} steps it chose the stream: {reason}.")
-        state["sweep"] = state["sweep"] if _sweep_score(state) else None
-        return True
-
-    def _stream_step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator, baseline: Any) -> Info:
-        stream = state["stream"]
-        if state["ended"] and not ledger.patient and stream["periods"] and stream["period"] is None:
-            enough = max(LEAST_STEPS, (1 + _RESCUE_SHARE) * stream["began"])
-            if ledger.steps >= enough and _sweep_leads(state):
-                return Info("stream", status=Status(state["ended"][0]), message=state["ended"][1])
-        info = self.stream.step(stream, ledger, sim, baseline)[1]
-        if info.round is not None:
-            state |= {"stream_round": dict(info.round)} if info.round["best"] else {}
-            info.round["best"] &= not _sweep_leads(state)
-        halfway = info.round is not None and ledger.patient and 2 * ledger.steps >= ledger.max_steps
-        if not (state["second_chance"] and (halfway or info.status is not None)):
-            return info
-        state["second_chance"], score = False, _stream_score(state)
-        if stream["rare_losses"]:  # Random play may well have met none of them.
-            return info
-        batch = max(score.episodes if score else 0, _DUEL_EPISODES)
-        if score is None or ledger.remaining < _LEAST_FOR_A_RESCUE + batch * sim.horizon:
-            return info
-        policy = self.stream.outcome(stream, ledger, sim).policy
-        if beats_random_play(ledger, sim, policy, recent(stream), batch):
-            return info
-        state["notes"].append(f"After {ledger.steps:,} steps it tried the sweep: random play did as well.")
-        state["turn"], state["deadline"] = "sweep", ledger.steps + min(ledger.remaining // 2, ledger.steps)
-        state["sweep"] = state["sweep"] or self.sweep.init(ledger, sim.listed())
-        return info._replace(status=None, message="")
-
-    def _outcome(self, name: str, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
+    def _outcome(self, name: str, state: Any, ledger: Ledger, sim: Simulator) -> Outcome:
         return getattr(self, name).outcome(state[name], ledger, sim.listed() if name == "sweep" else sim)
 
-    def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
-        name = "sweep" if _sweep_leads(state) else "stream"
-        outcome = self._outcome(name, state, ledger, sim)
+    def outcome(self, state: Standing, ledger: Ledger, sim: Simulator) -> Outcome:
+        outcome = self._outcome(name := _leader(state), state, ledger, sim)
         if state["stream"] is None:
             said = ["It chose the sweep: nothing showed that the states are too many to list."]
             return outcome._replace(notes=(*outcome.notes, *said))
         said = list(state["notes"])
-        if _sweep_score(state) and _stream_score(state):
+        if len(_scores(state)) == 2:
             said.append(f"The better return on fresh episodes came from the {name}.")
         pilot = state["sweep"] and state["sweep"]["pilot"]
         hides = [hidden.WARNING] if state["stream"].get("hidden") or (pilot and pilot["hidden"]) else []

@@ -3,6 +3,7 @@
 kernels  steps a second of each kernel, by batch size
 rate     a whole warm `train` on the noisy lock, and where its steps and time go
 cold     the command on `lock`, H = 100, with no compilation cache
+breakout warm time until PPO's final score is reached, beside PPO's whole run
 tenfold  time and memory for ten times the draws or episodes
 devices  four devices against one
 seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
@@ -17,6 +18,7 @@ import collections
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,9 +32,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import no_resets
 import rvfs_envs
 import rvfs_jax as rvfs
 import study
+from rvfs_jax.driver.steps import advance
+from rvfs_jax.run.timing import CompileClock
+from tasks import EVERY
 
 
 def noisy_lock(quick: bool) -> Any:
@@ -260,6 +266,40 @@ def cold(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def breakout(args: argparse.Namespace) -> list[study.Row]:
+    """The stream's iterations are timed, with the pilot. Its policy is scored off the clock, 50 times a run."""
+    task, rows = EVERY["quick" if args.quick else "breakout"], []
+    env, fresh = task.make(), jax.random.key(1000, impl=args.key_kind)
+    ppo = no_resets.ppo(env, task.budget, no_resets.PPO[task.kind], task.reward_scale)
+    learner = rvfs.learner(env, rvfs.Stream(), max_steps=task.budget)
+    keys = [jax.random.key(seed, impl=args.key_kind) for seed in range(1 if args.quick else 3)]
+
+    def warm(work: Callable[..., Any], *given: Any, **named: Any) -> tuple[Any, float]:
+        began = time.perf_counter()
+        with CompileClock() as compiling:
+            result = jax.block_until_ready(work(*given, **named))
+        return result, time.perf_counter() - began - compiling.seconds
+
+    def stop_at_the_stream(progress: rvfs.Progress) -> None:
+        if progress.phase == "stream":
+            signal.raise_signal(signal.SIGINT)
+
+    peers = [warm(ppo, key) for key in keys]
+    aim = np.mean([max(task.score(fresh, env, x).mean for x in found[0]) for found, _ in peers])
+    for key, (_, whole) in zip(keys, peers, strict=True):
+        seconds = warm(rvfs.train, key, env, max_steps=task.budget, progress=stop_at_the_stream)[1]
+        state, steps, score = learner.init(key), 0, -np.inf
+        while score < aim and (first := int(state.iteration)) < learner.iterations:
+            (state, infos), taken = warm(
+                advance, key, learner, state, first, max(learner.iterations // 50, 1)
+            )
+            seconds, steps = seconds + taken, steps + int(infos["simulator_steps"].sum())
+            score = task.score(fresh, env, learner.policy(state)).mean
+        rows.append({"aim": aim, "score": score, "steps": steps, "seconds": seconds, "ppo_seconds": whole})
+        print(f"{score:.1f} against PPO's {aim:.1f}, at {steps:,} steps: {seconds:.1f} s against {whole:.1f}")
+    return rows
+
+
 def many(args: argparse.Namespace) -> list[study.Row]:
     env = noisy_lock(True) if args.quick else rvfs_envs.make("lock", 100)
     keys = jax.random.split(jax.random.key(0, impl=args.key_kind), 2 if args.quick else 64)
@@ -336,7 +376,8 @@ def one_study(args: argparse.Namespace) -> list[study.Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (kernels, rate, cold, tenfold, devices, seeds, host, loop, many)}
+    every = kernels, rate, cold, breakout, tenfold, devices, seeds, host, loop, many
+    parts = {part.__name__: part for part in every}
     parts["study"] = one_study
     parser = study.options(__doc__, parts)
     parser.add_argument("--trace", type=Path, help="write a profiler trace of this process to this folder")

@@ -12,7 +12,7 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 import scales
-from rvfs_jax.auto import Chooser
+from rvfs_jax.auto import Race
 from rvfs_jax.cli import main
 from rvfs_jax.driver import chance
 from rvfs_jax.driver.base import Info, Ledger, Status
@@ -104,14 +104,14 @@ def test_the_same_episodes_decide_between_the_schedules(winner):
         name: {"name": name, "pilot": None, "best": {"score": [5.0 * (name != winner), 3, 16]}}
         for name in names
     }
-    state |= {"turn": "stream", "ended": None, "second_chance": False, "deadline": None, "notes": []}
-    chooser, sim, ledger = (
-        Chooser(*(Ended(int(x == winner)) for x in names)),
+    state |= {"turn": "stream", "first": "sweep", "ended": {}, "records": {}, "winner": None, "notes": []}
+    race, sim, ledger = (
+        Race(*(Ended(int(x == winner)) for x in names)),
         rvfs.Simulator.of(Noisy()),
         Ledger(KEY, 10_000, 1 << 30, True),
     )
-    info = chooser.step(state, ledger, sim)[1]
-    assert chooser.outcome(state, ledger, sim).schedule == info.round["schedule"] == winner
+    info = race.step(state, ledger, sim)[1]
+    assert race.outcome(state, ledger, sim).schedule == info.round["schedule"] == winner
     assert info.message.startswith(
         {"sweep": "The sweep's policy is returned", "stream": "The stream trained"}[winner]
     )

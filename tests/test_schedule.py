@@ -1,16 +1,17 @@
-"""The choice between the sweep and the stream, in a run with no budget."""
+"""Which schedule goes first, and how the two share the budget."""
 
-import signal
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.algorithms.stream import Stream
-from rvfs_jax.auto import Chooser, beats_random_play
-from rvfs_jax.driver.base import Ledger
+from rvfs_jax.auto import Race
+from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
 from rvfs_jax.driver.plans import Settings
+from rvfs_jax.driver.sharing import next_turn
 from rvfs_jax.driver.sweep import Sweep
 
 KEY = jax.random.key(0)
@@ -49,24 +50,7 @@ class Chaos:
 def test_a_small_table_pays_little_for_the_choice():
     chosen, swept = (rvfs.train(KEY, Pyramid(), rvfs.RVFS(schedule=name)) for name in (None, "sweep"))
     assert (chosen.schedule, rvfs.evaluate(KEY, Pyramid(), chosen.policy).mean) == ("sweep", 1)
-    assert chosen.simulator_steps < 1.25 * swept.simulator_steps
-
-
-class Haze(Chaos):
-    """Action 1 is better by a fifth of the noise."""
-
-    horizon = 1
-
-    def step(self, key, state, action):
-        return state, 0.2 * action + jax.random.normal(key)
-
-
-@pytest.mark.parametrize("action", [0, 1])
-def test_a_lead_over_random_play_is_seen_through_noise(action):
-    ledger = Ledger(KEY, 10**6, 1 << 30, by_phase={"stream": 500_000})
-    sim, unsure = rvfs.Simulator.of(Haze()), rvfs.Score(0.1, 0.1, 100)
-    assert beats_random_play(ledger, sim, lambda *_: action, unsure, 128) == bool(action)
-    assert ledger.steps < 540_000
+    assert chosen.simulator_steps < 1.6 * swept.simulator_steps
 
 
 def test_both_schedules_give_a_callback_the_same_keys():
@@ -77,13 +61,88 @@ def test_both_schedules_give_a_callback_the_same_keys():
     assert len({tuple(row) for rows in seen.values() for row in rows}) == 1
 
 
-def test_a_sweep_that_has_outgrown_its_core_sets_gives_way_after_one_idle_round(monkeypatch):
-    def interrupt(progress):
-        if progress.phase == "stream":
-            signal.raise_signal(signal.SIGINT)
+@pytest.mark.parametrize(("favourite", "turns"), [(None, 45), ("first", 80), ("second", 10)])
+def test_a_favourite_gets_eight_turns_for_each_of_its_rival(favourite, turns):
+    accounts = {"first": 0, "second": 0}
+    for _ in range(90):
+        accounts[next_turn(accounts, favourite)] += 1
+    assert accounts["first"] == turns
 
-    sweep = Sweep(None, None, Settings(0.02, 16, None, None, None, None, False), gives_way=True)
-    monkeypatch.setattr(Chooser, "_too_many", lambda *_: None)
-    result = rvfs.train(KEY, Chaos(), Chooser(sweep, Stream()), progress=interrupt)
-    assert any("ended as core_full" in note for note in result.notes)
-    assert [record["core_size"] for record in result.rounds] == [16, 16]
+
+@dataclasses.dataclass(frozen=True)
+class Scripted:
+    """A schedule whose every turn costs a hundredth of the budget, and brings the same score."""
+
+    name: str
+    mean: float
+    issue: str = "wide"
+    converges_at: int | None = None  # the turn
+
+    def init(self, ledger, sim):
+        blank = {"best": None, "arrays": None, "period": None, "rare_losses": False, "overflowed": False}
+        return blank | {"pilot": {"exact": False, "hidden": False}, "attempts": [{"spent": 0}]}
+
+    def step(self, state, ledger, sim, baseline=None):
+        ledger.spend(self.name, 10_000)
+        state["attempts"][0]["spent"] += 10_000
+        done = state["attempts"][0]["spent"] // 10_000 == self.converges_at
+        state["best"] = {"score": [self.mean, 0.01, 100], "issue": "" if done else self.issue}
+        status = Status.CONVERGED if done else None if ledger.remaining else Status.STEP_BUDGET
+        return state, Info(self.name, round={"best": True}, status=status, message=self.name)
+
+    def plan_again(self, state, ledger, sim):
+        return (None, "") if ledger.remaining else (Status.STEP_BUDGET, self.name)
+
+    def only_needs_draws(self, state):
+        return state["best"]["issue"] in ("", "shortfall")
+
+    def outcome(self, state, ledger, sim):
+        return Outcome(None, None, "", schedule=self.name)
+
+    @property
+    def settings(self):
+        return Pyramid
+
+
+@pytest.mark.parametrize(
+    ("first", "sweep", "stream", "hundredths", "winner"),
+    [
+        ("sweep", (1, "shortfall"), 2, (100, 0), "sweep"),  # It only needs draws.
+        ("sweep", (1, "wide"), 2, (17, 83), "stream"),  # It gives way after a sixth, for good.
+        ("sweep", (1, "wide"), 0.5, (38, 62), "sweep"),  # The rest is shared, one to three.
+        ("sweep", (1, "wide", 20), 0.5, (20, 8), "sweep"),
+        ("stream", (2, "shortfall"), 1, (0, 100), "stream"),  # It beats random play.
+        ("stream", (-1, "shortfall"), 0, (13, 87), "stream"),  # It does not: the sweep joins halfway.
+        ("stream", (-1, "wide", 1), 0, (1, 99), "stream"),  # A sweep that converges behind ends nothing.
+        ("stream", (1, "shortfall", 5), 0, (5, 50), "sweep"),
+    ],
+)
+def test_how_the_schedules_share_a_budget(first, sweep, stream, hundredths, winner):
+    race, sim = Race(Scripted("sweep", *sweep), Scripted("stream", stream)), rvfs.Simulator.of(Chaos())
+    ledger = Ledger(KEY, 10**6, 1 << 30, patient=True, random=[0.0, 0.01, 100])
+    state = race.init(ledger, sim) | {"first": first, "turn": first}
+    state[first] = getattr(race, first).init(ledger, sim)
+    while (info := race.step(state, ledger, sim)[1]).status is None:
+        pass
+    spent = [ledger.by_phase.get(name, 0) / 10_000 for name in ("sweep", "stream")]
+    assert spent == pytest.approx(hundredths, abs=1)
+    assert race.outcome(state, ledger, sim).schedule == winner
+    assert (info.status == Status.CONVERGED) == (len(sweep) == 3 and winner == "sweep")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sweep_whose_core_sets_overflow_gives_way_to_the_stream(monkeypatch):
+    monkeypatch.setattr("rvfs_jax.driver.census.too_many", lambda *_: None)
+    sweep = Sweep(None, None, Settings(0.02, 16, None, None, None, None, False))
+    result = rvfs.train(KEY, Chaos(), Race(sweep, rvfs.Stream(search=False)), max_steps=130_000)
+    assert any("it chose the stream: the sweep" in note for note in result.notes)
+    assert result.rounds[0]["failed"] == "full"
+    assert result.steps_by_phase["stream"] > 80_000
+
+
+def test_the_sweep_opens_a_lock_that_was_wrongly_given_to_the_stream(monkeypatch):
+    monkeypatch.setattr("rvfs_jax.driver.census.too_many", lambda *_: "it was told to")
+    lock = rvfs_envs.make("lock", 10)
+    result = rvfs.train(KEY, lock, rvfs.RVFS(search=False), max_steps=300_000)
+    assert (result.rounds[0]["schedule"], result.schedule, result.status) == ("stream", "sweep", "converged")
+    assert rvfs.evaluate(KEY, lock, result.policy).mean > 0.95

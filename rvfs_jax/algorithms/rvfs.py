@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import jax
 
 from rvfs_jax.algorithms.stream import Stream
-from rvfs_jax.auto import Chooser
+from rvfs_jax.auto import Race
 from rvfs_jax.checks import check_count
 from rvfs_jax.compat import migration
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
@@ -125,7 +125,7 @@ class RVFS:
         # A run that began as a plain sweep, as all of format 1's defaults did, resumes as one.
         if self.schedule or self._named() or (state is not None and "turn" not in state):
             return sweep, sim.listed()
-        return Chooser(dataclasses.replace(sweep, gives_way=True), stream), sim
+        return Race(sweep, stream), sim
 
     def _upgraded(self, state: Any, ledger: Ledger, sim: Simulator) -> Any:
         """Today's form of a state from a checkpoint of format 1."""
@@ -143,7 +143,7 @@ class RVFS:
 
     def step(self, state: Any, ledger: Ledger, sim: Simulator, baseline: Any = None) -> tuple[Any, Info]:
         runner, sim = self._runner(sim, state)
-        state, info = runner.step(state, ledger, sim, *[baseline] * isinstance(runner, Stream | Chooser))
+        state, info = runner.step(state, ledger, sim, *[baseline] * isinstance(runner, Stream | Race))
         if self.max_rounds and info.round is not None:
             state["scored"] = state.get("scored", 0) + 1
             if state["scored"] >= self.max_rounds and info.status is None:

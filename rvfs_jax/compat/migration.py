@@ -86,3 +86,21 @@ def whole_rounds(state: Any, ledger: Ledger) -> None:
         holder.pop("eager", None)
         (holder["plan"] or {}).pop("tolerance", None)
     search["plan"] = search["plan"] if under_way else None
+
+
+def race(state: Any) -> None:
+    """Bring up to date a state from when each schedule had at most two turns."""
+    if not (isinstance(state, dict) and "second_chance" in state):
+        return
+    began, waiting = state["stream"] is not None, bool(state["second_chance"] or state["deadline"])
+    state.update(
+        turn="stream" if began else "sweep",
+        first="stream" if waiting else "sweep" if began or state["counted"] else None,
+        ended={"sweep": state["ended"]} if began and (state["ended"] or not waiting) else {},
+        records={
+            name: state.pop(f"{name}_round") for name in ("sweep", "stream") if f"{name}_round" in state
+        },
+        winner=state.get("winner"),
+    )
+    for name in ("counted", "glanced", "second_chance", "deadline"):
+        state.pop(name, None)

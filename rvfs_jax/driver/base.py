@@ -49,6 +49,7 @@ class Ledger:
     keys_used: int = 0
     by_phase: dict[str, int] = dataclasses.field(default_factory=dict)
     kept_back: int = 0  # for the test against a baseline, which no algorithm may spend
+    random: list[Any] | None = None  # the score of random play, as the host loop last measured it
 
     @property
     def steps(self) -> int:

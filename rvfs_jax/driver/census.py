@@ -1,4 +1,4 @@
-"""Two cheap measures of whether a simulator has few enough states for the sweep to list."""
+"""The last part of the pilot, where the schedule is open: are the states few enough for the sweep to list?"""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import numpy as np
 
 from rvfs_jax.driver import probe
 from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.pilot import LOW_DIMENSION, Pilot, dimension
 from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import concatenate, nbytes, take
 
@@ -16,15 +17,26 @@ MOST_IN_A_LAYER, MOST_IN_ALL = 1024, 4096
 MOST_LATENT = 128
 """The room that the sweep starts with where observations are noisy."""
 
-_DEPTH, _GLANCE = 12, 3072
+_DEPTH = 12
 
 
-def outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, glance: bool = False) -> bool | None:
+def too_many(ledger: Ledger, sim: Simulator, pilot: Pilot, pooled: bool) -> str | None:
+    """What shows that they are not. `pooled` says that all layers would share one table."""
+    if pilot["exact"]:
+        many = _outnumber_a_table(ledger, sim, pooled, pilot["deterministic"])
+        return "a search found more distinct observations than the sweep can list" if many else None
+    # Whitening finds a few states that actions decide, however much drifts about them in real numbers.
+    whitens = pilot["moves"] and not pilot["whole"] and dimension(ledger, sim) > LOW_DIMENSION
+    if not _differences_last(ledger, sim) or (whitens and not _differences_last(ledger, sim, True)):
+        return None
+    return "no state is met twice, and what sets states apart lasts from step to step"
+
+
+def _outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, deterministic: bool) -> bool:
     """Search breadth first, taking each action once from each observation, until they prove too many.
 
-    `pooled` says that all layers must share one table. The search also gives up at a tenth of the steps or
-    half of the memory, since the sweep would need many times as much. A `glance` gives up sooner, and then
-    gives None.
+    It also gives up at half of the memory, or a tenth of the steps. A random table would need many times as
+    much. A deterministic one needs about three steps for each pair in the layers that are left.
     """
     seen: set[int] = set()
 
@@ -43,25 +55,23 @@ def outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, glance: bool
         room = min(MOST_IN_A_LAYER, ledger.memory * probe.BATCH // (4 * nbytes(starts.states)))
         if len(seen) > room:
             return True
-    limit = ledger.steps + min(ledger.remaining // 10, _GLANCE if glance else ledger.max_steps)
+    limit = ledger.steps + ledger.remaining // 10
     for layer in range(sim.horizon - 1):
         (states, legal), found, before = concatenate(found), [], len(seen)
         pairs = np.argwhere(legal)
         if not len(pairs):
             break
-        if not glance and ledger.steps + len(pairs) + probe.BATCH > limit:
-            return True
+        if ledger.steps + len(pairs) + probe.BATCH > limit:
+            return not deterministic or 3 * len(pairs) * (sim.horizon - layer) > ledger.remaining
         for first in range(0, len(pairs), probe.BATCH):
             rows, actions = pairs[first : first + probe.BATCH].T
             found.append(unseen(probe.step(ledger, sim, layer, take(states, rows), actions)))
             if len(seen) - before > room or (pooled and len(seen) > MOST_IN_ALL):
                 return True
-            if ledger.steps > limit:
-                return None
     return False
 
 
-def differences_last(ledger: Ledger, sim: Simulator, actions_alone: bool = False) -> bool:
+def _differences_last(ledger: Ledger, sim: Simulator, actions_alone: bool = False) -> bool:
     """Whether random walks still differ in many ways after one more step, which all take on the same key.
 
     Noise in an observation is drawn afresh at each step, so that step wipes it out and leaves the state.

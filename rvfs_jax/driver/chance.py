@@ -47,7 +47,7 @@ def measure(
 
     None if the budget is too small to spare two episodes. It draws on keys that the algorithm never gets.
     """
-    batch = sim.round_up(_BATCH if ledger.max_steps >= 16 * _BATCH * sim.horizon else 2)
+    batch = sim.round_up(int(np.clip(ledger.max_steps // (16 * sim.horizon), 2, _BATCH)))
 
     def wanted() -> bool:
         if known is None:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from rvfs_jax.driver.compiling import program
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.pytrees import PyTree
 
 
@@ -23,7 +23,7 @@ def _jitted(function: Callable[..., Any], structure: Any) -> Any:
         return function(structure.unflatten(leaves), key, state, *rest)
 
     call.__name__ = function.__name__
-    return program(call, donate_argnames="state")
+    return Program(call, donate_argnames="state")
 
 
 def call_of(

@@ -13,7 +13,7 @@ from jax import Array
 
 from rvfs_jax.driver import probe, subspace
 from rvfs_jax.driver.base import Ledger
-from rvfs_jax.driver.compiling import program
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.kernels.keys import forks
@@ -197,7 +197,7 @@ def _walk(ledger: Ledger, sim: Simulator, episodes: int) -> dict[str, np.ndarray
     return found
 
 
-@functools.partial(program, static_argnames="batch")
+@functools.partial(Program, brief=True, static_argnames="batch")
 def _twin_episodes(key: Array, sim: Simulator, batch: int) -> dict[str, Array]:
     starting, moving, acting = forks(key, 3)
     twice = np.arange(2 * batch) // 2

@@ -1,7 +1,8 @@
-"""Single steps for the host's own experiments. The pilot and the census share one compilation."""
+"""Single steps for the host's own experiments. All of them share one compilation."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.driver.base import Ledger
-from rvfs_jax.driver.compiling import program
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.features import fingerprint, flatten
 from rvfs_jax.kernels import draw_shared
 from rvfs_jax.kernels.keys import forks
@@ -49,13 +50,13 @@ def _sight(sim: Simulator, state: State, reward: Array) -> Sighting:
     return Sighting(state, features, fingerprint(seen), sim.legal(state) & sim.live(state), reward)
 
 
-@program
+@functools.partial(Program, brief=True)
 def _start(key: Array, sim: Simulator, streams: Array) -> Sighting:
     keys = forks(key, len(streams))[streams]
     return jax.vmap(lambda key: _sight(sim, sim.init(key), jnp.float32(0)))(keys)
 
 
-@program
+@functools.partial(Program, brief=True)
 def _step(
     key: Array, sim: Simulator, states: State, actions: Array, streams: Array
 ) -> tuple[Sighting, Array]:

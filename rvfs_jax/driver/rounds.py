@@ -12,7 +12,7 @@ from jax import Array
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.driver import background, hidden
 from rvfs_jax.driver.base import Ledger, OutOfStepsError
-from rvfs_jax.driver.compiling import program
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.kernels.pairs import MOST_STEPS
 from rvfs_jax.learners.sweep import Info, Learner, State
 from rvfs_jax.learners.sweep.learner import PHASES
@@ -47,7 +47,7 @@ class Round(NamedTuple):
         return self.info.core_pairs.tolist()
 
 
-@program
+@Program
 def _step(key: Array, learner: Learner, given: dict[str, PyTree]) -> tuple[State, Info, PyTree]:
     state, info = learner.step(key, learner.init(key)._replace(**given))
     checked = None

@@ -11,12 +11,12 @@ import numpy as np
 import scipy.special
 
 from rvfs_jax.driver.base import Ledger
-from rvfs_jax.driver.compiling import program
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.kernels.rollout import Episodes, play
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle, storable
 
-playing = program(play, static_argnames=("batch", "kept"))
+playing = Program(play, static_argnames=("batch", "kept"))
 
 SHORTFALL = "The executable policy returns"
 

@@ -48,8 +48,11 @@ class Learner(Protocol):
 def _chunk(
     learner: Bundle[Any], key: Array, state: PyTree, first: Array, count: Array
 ) -> tuple[PyTree, Any, Array]:
+    # Inside the loop, XLA would copy the generator into each reader of a key.
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + np.arange(MOST_ITERATIONS, dtype=np.int32))
+
     def step(state: PyTree, index: Array) -> tuple[PyTree, dict[str, Array]]:
-        state, info = learner.value.step(jax.random.fold_in(key, first + index), state)
+        state, info = learner.value.step(keys[index], state)
         info = info._asdict() if hasattr(info, "_asdict") else info
         if not (isinstance(info, dict) and "simulator_steps" in info):
             raise ValueError("A learner's step must give (state, info), where info has simulator_steps.")

@@ -7,6 +7,7 @@ of arrays by name, so a checkpoint depends on no Python class.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -17,7 +18,7 @@ from jax import Array
 
 from rvfs_jax.driver import comparing, hidden, inheritance
 from rvfs_jax.driver.base import Info, Ledger, Outcome, OutOfStepsError, Searches, Status, untrained
-from rvfs_jax.driver.compiling import program
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.driver.scoring import Score, metrics
 from rvfs_jax.driver.steps import advance, raise_fault
 from rvfs_jax.learners import stream
@@ -45,7 +46,7 @@ _CHUNK_WORK = 1 << 24
 """A chunk reads about this many entries of observations on a CPU, so a signal waits seconds at most."""
 
 
-@program
+@functools.partial(Program, brief=True)
 def _estimate(key: Array, sim: Simulator, policy: Policy) -> Array:
     """The mean value of some start states."""
     starts = jax.vmap(sim.init)(jax.random.split(key, _LEAST_EPISODES * 4))
@@ -69,13 +70,15 @@ def _best_dither(
     return policies[chosen], Score.of(returns[chosen])
 
 
-def recent(state: dict[str, Any]) -> Score:
-    """The best score or, if they are more, the walkers' recent episodes."""
-    episodes, mean, deviation = (
-        float(state["arrays"][f"effort/{x}"]) for x in ("episodes", "mean", "deviation")
-    )
-    score = Score(*state["best"]["score"])
-    return Score(mean, deviation / math.sqrt(episodes), int(episodes)) if episodes > score.episodes else score
+def beats_random_play(state: dict[str, Any], ledger: Ledger) -> bool:
+    """By the best score or, if they are more, by the walkers' recent episodes."""
+    if state["rare_losses"] or ledger.random is None:  # Random play may well have met no such loss.
+        return True
+    score, arrays = Score(*state["best"]["score"]), state["arrays"]
+    if arrays and arrays["effort/episodes"] > score.episodes:
+        episodes, mean, deviation = (float(arrays[f"effort/{x}"]) for x in ("episodes", "mean", "deviation"))
+        score = Score(mean, deviation / math.sqrt(episodes), int(episodes))
+    return comparing.leads(score, Score(*ledger.random))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from rvfs_jax.driver import classes, comparing, hidden, plans, rounds, verdict
+from rvfs_jax.driver import classes, comparing, hidden, plans, rounds, sharing, verdict
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status, untrained
 from rvfs_jax.driver.classes import Recipe
 from rvfs_jax.driver.pilot import Pilot, describe, dimension, look_closer, run_pilot, span
@@ -30,8 +30,8 @@ what it had spent when its return last rose."""
 _PATIENCE = 3
 """Rounds without a rise for a class whose sizes can grow no further; twice that with a budget."""
 
-_LEADER_SHARE = 8
-"""The next round goes to the class with the least computing. The leader's counts for this much less."""
+_HANDICAP = 1 / 4
+"""Of a class's first round: what is on its account until it has made one."""
 
 _PESSIMISM = 0.8
 """`Regression.caution`, for as long as it helps."""
@@ -97,6 +97,14 @@ def new_search() -> Search:
     )
 
 
+def holds_every_state(state: Search) -> bool:
+    """Whether its best round is a table that left nothing out."""
+    pilot, best = state["pilot"], state["best"]
+    return bool(
+        pilot and best and pilot["exact"] and not pilot["hidden"] and best["issue"] not in ("full", "wide")
+    )
+
+
 def learner_for(ledger: Ledger, recipe: Recipe, plan: Plan) -> Learner:
     sim, config = recipe.problem.sim, configure(plan, recipe.problem)
     return (Table if config.shapes.keeps_states else Fitted)(
@@ -106,12 +114,11 @@ def learner_for(ledger: Ledger, recipe: Recipe, plan: Plan) -> Learner:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """See `RVFS`. With `gives_way`, the stream can follow, so a full core set is given up on sooner."""
+    """See `RVFS`."""
 
     values: ValueClass | None
     policies: PolicyClass | None
     settings: Settings
-    gives_way: bool = False
 
     def recipe(self, name: str, pilot: Pilot | None, ledger: Ledger, sim: Simulator) -> Recipe:
         family = classes.default(name, pilot) if self.values is None else self.values
@@ -134,6 +141,21 @@ class Sweep:
             state["notes"].append(f"The pilot found that {describe(pilot)}.{choice}")
             return state, Info("pilot")
         return state, Searcher(self, state, ledger, sim, state["pilot"]).step()
+
+    def plan_again(self, state: Search, ledger: Ledger, sim: Simulator) -> tuple[Status | None, str]:
+        """Size the next round for the steps that another has left, or say why there is none."""
+        if not any(attempt["plan"] for attempt in state["attempts"]):
+            state["plan"] = None
+            return None, ""
+        assert state["pilot"] is not None
+        return Searcher(self, state, ledger, sim, state["pilot"]).carry_on()
+
+    def only_needs_draws(self, state: Search) -> bool:
+        """Whether its best round has no flaw but what more draws would mend."""
+        pilot, best = state["pilot"], state["best"]
+        assert pilot is not None and best is not None
+        flawless = verdict.is_flawless(pilot, self.settings.epsilon, Score(*best["score"]))
+        return flawless or holds_every_state(state) or best["issue"] in ("", "shortfall", "beaten")
 
     def outcome(self, state: Search, ledger: Ledger, sim: Simulator) -> Outcome:
         best, notes = state["best"], list(state["notes"])
@@ -361,13 +383,7 @@ class Searcher:
         attempt["misfits"] = attempt["misfits"] + 1 if misfit else 0
         attempt["issue"], attempt["top"] = issue, max(attempt["top"], score.mean)
         attempt["cost"], attempt["spent"] = cost, attempt["spent"] + cost
-        patience = (
-            2 * _PATIENCE
-            if self.ledger.patient
-            else 1
-            if self.sweep.gives_way and issue == "full"
-            else _PATIENCE
-        )
+        patience = _PATIENCE * (1 + self.ledger.patient)
         # More draws cannot mend a class that is too poor, though a class that learns its features may gain.
         misfits = _PATIENCE if self.recipe(attempt["name"]).effort > 1 else 2
         attempt["done"] = not issue or attempt["idle"] >= patience or attempt["misfits"] >= misfits
@@ -381,20 +397,21 @@ class Searcher:
         stalled = (
             ledger.steps > max(_STALL_STEPS, _STALL_FACTOR * self.state["rose_at"]) and not ledger.patient
         )
-        entrants, running = [], False
+        accounts, turns, running = {}, {}, False
         for attempt in attempts:
-            effort = self.recipe(attempt["name"]).effort
-            if not attempt["plan"]:  # A new class is charged for its first round, unless the leader is blind.
+            name, effort = attempt["name"], self.recipe(attempt["name"]).effort
+            if not attempt["plan"]:
                 plan = self.first_plan(attempt)
                 cost = 2 * self.sim.horizon * plan.states * self.sim.num_actions * plan.least
                 if cost <= ledger.remaining:
-                    entrants.append((cost * effort * (best["issue"] != "blind") / 4, attempt, plan))
+                    accounts[name], turns[name] = _HANDICAP * cost * effort, (attempt, plan)
             elif not (attempt["done"] or stalled):
-                running, share = True, _LEADER_SHARE if attempt["name"] == best["name"] else 1
+                running = True
                 if (later := self.next_plan(attempt)) is not None:
-                    entrants.append((attempt["spent"] * effort / share, attempt, later))
-        if entrants:
-            return self.begin(*min(entrants, key=lambda entrant: entrant[0])[1:])
+                    accounts[name], turns[name] = attempt["spent"] * effort, (attempt, later)
+        if accounts:
+            favourite = None if best["issue"] in verdict.MISFITS else best["name"]
+            return self.begin(*turns[sharing.next_turn(accounts, favourite)])
         return self.out_of_steps() if running else self.give_up(best)
 
     def next_plan(self, attempt: Attempt) -> Plan | None:

@@ -16,6 +16,7 @@ from rvfs_jax.checks import check_choice, check_count, check_key
 from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels import sampling
 from rvfs_jax.kernels.backup import draw_shared
+from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.novelty import Coordinates, Novelty
 from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays, steady_key
 from rvfs_jax.pytrees import put, repeat, take
@@ -153,7 +154,7 @@ def search(
     batch = sim.round_up(BATCH)
     beam = -(-beam // batch) * batch
     size = jnp.asarray(beam if narrowed is None else narrowed, jnp.int32).clip(1, beam)
-    keys = dict(zip(("moving", "choosing", "offering"), jax.random.split(steady_key(key), 3), strict=True))
+    keys = dict(zip(("moving", "choosing", "offering"), forks(steady_key(key), 3), strict=True))
     most = _MOST_STEPS if max_steps is None else max_steps
     most = jnp.minimum(most, _MOST_STEPS) if isinstance(most, Array) else np.minimum(most, _MOST_STEPS)
     limits = jnp.asarray(layer, jnp.int32), size, enough, jnp.asarray(most).astype(jnp.int32), surprise
@@ -184,7 +185,7 @@ class _Searcher:
     surprise: ArrayLike
 
     def _key(self, use: str, index: Array) -> Array:
-        return jax.random.fold_in(self.keys[use], index)
+        return fork(self.keys[use], index)
 
     def _read(self, state: State) -> Coordinates:
         return Coordinates.of(self.sim.describe(state) if self.sees == "state" else self.sim.observe(state))
@@ -199,7 +200,7 @@ class _Searcher:
             offers = jnp.arange(sim.num_actions, dtype=jnp.int32)
             logits = jnp.where(legal, jnp.maximum(law, _LEAST_LOGIT), -jnp.inf)
         else:  # The later offers are bolder.
-            noise = sampling.noise(jax.random.fold_in(self._key("offering", layer), row), kind, _OFFERED)
+            noise = sampling.noise(fork(self._key("offering", layer), row), kind, _OFFERED)
             boldness = jnp.geomspace(0.5, 4, _OFFERED, dtype=jnp.float32)
             offers = jax.vmap(lambda x, bold: sampling.pick(kind, law, bold * x))(noise, boldness)
             offers, logits = sampling.as_action(offers, sim.bounds), -jnp.log(boldness)

@@ -267,6 +267,7 @@ class Run:
             if "version" not in mark:
                 self._upgrade(mark["ended"])
             migration.whole_rounds(self.now.state, self.now.ledger)
+            migration.race(self.now.state)
             if self.now.form < migration.FORM and not mark["ended"]:  # The latest budget holds from here.
                 self.now.status, self.now.message, self.now.form = None, "", migration.FORM
                 self.now.whole_steps = max(self.now.whole_steps, self.budgets[-1]["from_step"])
@@ -319,6 +320,7 @@ class Run:
         try:
             if now.random is None or now.judged < len(now.rounds):
                 self._play_at_random(ended=False)
+            ledger.random = now.random
             now.state, info = self._advance()
         except background.InterruptedStepError:
             self._charge(last.phase)

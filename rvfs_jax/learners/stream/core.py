@@ -61,4 +61,7 @@ class Core(NamedTuple):
         return Core(hints, (self.next + 1) % capacity, jnp.minimum(self.size + 1, capacity))
 
     def sample(self, key: Array, count: int) -> Hints:
-        return take(self.hints, jax.random.randint(key, (count,), 0, self.size.clip(1), jnp.int32))
+        # `randint` draws twice to remove a bias of `size / 2^32`, and both draws must be compiled.
+        return take(
+            self.hints, jax.random.bits(key, (count,), jnp.uint32) % self.size.clip(1).astype(jnp.uint32)
+        )

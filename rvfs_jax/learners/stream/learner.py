@@ -13,6 +13,7 @@ from jax import Array
 
 from rvfs_jax.checks import check_key
 from rvfs_jax.kernels import sampling
+from rvfs_jax.kernels.keys import forks
 from rvfs_jax.kernels.rollout import ask
 from rvfs_jax.kernels.search import BATCH, search
 from rvfs_jax.learners.stream import fit
@@ -161,7 +162,7 @@ class Learner:
     def init(self, key: Array) -> State:
         """The state before the first iteration. It takes no simulator step."""
         check_key(key)
-        (starting, weighting), sim, streams = jax.random.split(key), self.sim, streams_of(self.config)
+        (starting, weighting), sim, streams = forks(key, 2), self.sim, streams_of(self.config)
         starts = Starts.draw(starting, sim, self.config.walkers, jnp.array(False))
         one, usual = (
             take(starts.state, 0),
@@ -190,7 +191,7 @@ class Learner:
         """
         _check(state)
         check_key(key)
-        (searching, learning), effort, batch = jax.random.split(key), state.effort, self.config.batch
+        (searching, learning), effort, batch = forks(key, 2), state.effort, self.config.batch
         effort = effort._replace(credit=effort.credit + effort.share * (1 - state.progress) * batch)
         both = state._replace(effort=effort), Info.zeros()
         if self.config.beam:
@@ -202,7 +203,7 @@ class Learner:
 
     def _search(self, key: Array, both: tuple[State, Info]) -> tuple[State, Info]:
         """Search from a fresh start, guided by the network, and keep the path if it beats the policy."""
-        (state, info), config, (picking, searching) = both, self.config, jax.random.split(key)
+        (state, info), config, (picking, searching) = both, self.config, forks(key, 2)
         effort, params = state.effort, state.model.params
         longest = jnp.minimum(effort.share / 4, _LONGEST_SEARCH) * state.span
         longest = jnp.minimum(longest, (state.period[1] - state.iteration - 1).astype(jnp.float32))
@@ -214,7 +215,7 @@ class Learner:
         path = search(
             searching,
             self.sim,
-            take(state.starts.state, jax.random.randint(picking, (), 0, config.walkers)),
+            take(state.starts.state, jax.random.bits(picking, dtype=jnp.uint32) % config.walkers),
             beam=config.beam,
             narrowed=jnp.round(effort.beam / BATCH) * BATCH,
             enough=effort.bar,
@@ -235,7 +236,7 @@ class Learner:
     def _learn(self, key: Array, both: tuple[State, Info]) -> tuple[State, Info]:
         """Walk on fresh keys, some walkers from the paths, and fit. The paths count for less and less."""
         (state, info), sim, config, actor = both, self.sim, self.config, self.actor
-        (sending, showing, walking, fitting), progress = jax.random.split(key, 4), state.progress
+        (sending, showing, walking, fitting), progress = forks(key, 4), state.progress
         use = state.effort.need * (state.core.size > 0)
         places = take(state.core.sample(sending, config.walkers), streams_of(config))
         on_paths = Walkers.at(places.state, places.layer, fresh=False)
@@ -287,7 +288,7 @@ class Learner:
 
     def _renew(self, key: Array, state: State, on_core: Walkers) -> State:
         """With no end, twins now and then begin again together: afresh, or from the core set."""
-        (ending, starting), streams = jax.random.split(key), streams_of(self.config)
+        (ending, starting), streams = forks(key, 2), streams_of(self.config)
         sent = (jnp.arange(self.config.walkers) // 2 * 2 + 2 <= _FROM_CORE * self.config.walkers) & (
             state.core.size > 0
         )

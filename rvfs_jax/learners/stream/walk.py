@@ -17,6 +17,7 @@ from jax import Array
 from rvfs_jax.actions import Actions
 from rvfs_jax.kernels import sampling
 from rvfs_jax.kernels.backup import draw_shared
+from rvfs_jax.kernels.keys import forks
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.policies.actor import Actor, Heads
 from rvfs_jax.policies.trunk import Params
@@ -46,7 +47,7 @@ class Starts(NamedTuple):
 
     @staticmethod
     def draw(key: Array, sim: Simulator, count: int, fault: Array) -> Starts:
-        states = jax.vmap(sim.init)(jax.random.split(key, count))
+        states = jax.vmap(sim.init)(forks(key, count))
         finite = jax.vmap(lambda x: all_finite(sim.observe(x)))(states)
         states = take(states, jnp.where(finite, jnp.arange(count), finite.argmax()))
         return Starts(states, jnp.int32(0), fault | ~finite.all())
@@ -153,8 +154,8 @@ def walk(
         row = Steps(*chosen, moved.reward, ended, ended & walkers.fresh, after.earned, moved.fault, rivals)
         return (select(ended, select(sent, on_paths, fresh), after), starts), row
 
-    moving, starting, acting = jax.random.split(key, 3)
+    moving, starting, acting = forks(key, 3)
     noise = sampling.noise(acting, kind, config.length, config.walkers + count)
-    drawn = jax.random.split(moving, config.length), jax.random.split(starting, config.length), noise
+    drawn = forks(moving, config.length), forks(starting, config.length), noise
     (walkers, starts), steps = jax.lax.scan(step, (walkers, starts), drawn)
     return walkers, starts, steps, look(walkers.state, walkers.layer)[2].value
