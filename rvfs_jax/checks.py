@@ -86,11 +86,11 @@ def check_key(key: Any) -> None:
 
 
 @contextlib.contextmanager
-def tracing(member: str, takes: str = "example") -> Iterator[None]:
+def tracing(member: str, takes: str = "example", kind: type[Exception] = Exception) -> Iterator[None]:
     """Turn a failure in tracing the user's function into an error that gives the remedy."""
     try:
         yield
-    except Exception as error:
+    except kind as error:
         cause = str(error).strip().split("\n")[0]
         raise ValueError(
             f"{member} failed when JAX traced it ({type(error).__name__}: {cause}). It must be a pure "

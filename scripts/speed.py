@@ -267,7 +267,7 @@ def cold(args: argparse.Namespace) -> list[study.Row]:
 
 
 def breakout(args: argparse.Namespace) -> list[study.Row]:
-    """The stream's iterations are timed, with the pilot. Its policy is scored off the clock, 50 times a run."""
+    """The pilot and the iterations are timed. The policy is scored off the clock, 50 times a run."""
     task, rows = EVERY["quick" if args.quick else "breakout"], []
     env, fresh = task.make(), jax.random.key(1000, impl=args.key_kind)
     ppo = no_resets.ppo(env, task.budget, no_resets.PPO[task.kind], task.reward_scale)

@@ -108,6 +108,11 @@ def test_a_bad_rule_is_refused_before_any_work(rule, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_rule_that_jax_cannot_trace_is_named_in_a_comparison():
+    with pytest.raises(ValueError, match=r"^b failed when JAX traced it.*jnp.where"):
+        rvfs.compare(KEY, ENV, first, lambda obs, layer, legal=None: 1 if layer else 0)
+
+
 def test_the_commands_take_a_rule_and_a_planner(tmp_path, capsys):
     (tmp_path / "rule.py").write_text(RULE)
     run, rule = str(tmp_path / "run"), f"{tmp_path / 'rule.py'}:first"

@@ -6,19 +6,19 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from rvfs_jax.driver.recursion import Recurser
+from rvfs_jax.learners.recursion.learner import Learner
 from small_envs import Counted, Tree, Wrapper
 from suite import SUITE
 
 KEY = jax.random.key(0)
 
 
-def search(recurser, state, layer):
+def search(learner, state, layer):
     """The paper's recursion, written as one."""
-    while (failed := recurser.test(state, layer)) is not None:
+    while (failed := learner.test(state, layer)) is not None:
         for deeper in range(failed, layer, -1):
-            search(recurser, state, deeper)
-    recurser.fit(state, layer)
+            search(learner, state, deeper)
+    learner.fit(state, layer)
 
 
 def test_the_stack_opens_the_lock_with_the_calls_of_the_plain_recursion(monkeypatch):
@@ -27,26 +27,22 @@ def test_the_stack_opens_the_lock_with_the_calls_of_the_plain_recursion(monkeypa
     def logged(method):
         def call(self, state, layer):
             result = method(self, state, layer)
-            calls.append((method.__name__, layer, result, self.ledger.steps))
+            calls.append((method.__name__, layer, result, self.next_key.__self__.steps))
             return result
 
         return call
 
-    monkeypatch.setattr(Recurser, "test", logged(Recurser.test))
-    monkeypatch.setattr(Recurser, "fit", logged(Recurser.fit))
+    monkeypatch.setattr(Learner, "test", logged(Learner.test))
+    monkeypatch.setattr(Learner, "fit", logged(Learner.fit))
     result = rvfs.train(KEY, env, algorithm)
     assert result.status == "converged" and result.values == "Linear"
     assert rvfs.evaluate(jax.random.key(1), env, result.policy).mean >= 0.95
     by_stack, calls[:] = list(calls), []
 
-    step = Recurser.step
-
     def plain(self, state):
-        self._begin(state, state["pilot"])
         search(self, state, state["stack"].pop())
-        return step(self, state)
 
-    monkeypatch.setattr(Recurser, "step", plain)
+    monkeypatch.setattr(Learner, "step", plain)
     rvfs.train(KEY, env, algorithm)
     assert calls == by_stack and len(calls) > 30
 

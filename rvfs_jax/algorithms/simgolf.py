@@ -8,52 +8,19 @@ import numbers
 from typing import Any
 
 import jax
-import numpy as np
 
 from rvfs_jax.checks import check_count
-from rvfs_jax.driver.base import Info, Ledger, Outcome, Status, untrained
-from rvfs_jax.driver.scoring import Score
+from rvfs_jax.driver.base import Info, Ledger, Outcome
+from rvfs_jax.driver.simgolf import Iterations
 from rvfs_jax.learners.simgolf import kernels
 from rvfs_jax.learners.simgolf.decoders import DecodedSpace
 from rvfs_jax.learners.simgolf.finite import FiniteSpace
-from rvfs_jax.learners.simgolf.space import Allowance, Evidence, Optimist, VersionSpace
+from rvfs_jax.learners.simgolf.learner import Learner, State
+from rvfs_jax.learners.simgolf.space import VersionSpace
 from rvfs_jax.members import Decoding, Members, as_members
 from rvfs_jax.policies.base import Policy
-from rvfs_jax.policies.mixture import Mixture
-from rvfs_jax.protocol import Fault, Simulator
-from rvfs_jax.pytrees import PyTree, concatenate, nbytes, take, to_device
-
-_BATCH = 256
-"""The episodes in one call that scores."""
-_STRIDE = 32
-"""The most iterations in one `step`, and the number before the first score."""
-
-
-@dataclasses.dataclass
-class SimGolfState:
-    """All of SimGolf between two steps. A checkpoint holds its fields by name."""
-
-    evidence: Evidence
-    members: PyTree  # [N, H, ...]: the distinct policies played, or None
-    plays: np.ndarray  # [N]: the iterations that played each
-    earned: np.ndarray  # [N]: the sum of their estimated returns
-    seen: np.ndarray  # [3]: the least return, the largest, and the widest spread of one pair's rewards
-    promise: np.ndarray  # []: the least that any optimist has promised
-    latest: int = 0  # the member played last
-    best: int | None = None  # the best member at the last score
-    next_score: int = _STRIDE
-    audits_left: int = 0
-    audited: bool = False
-
-    @property
-    def iterations(self) -> int:
-        return int(self.plays.sum())
-
-    @property
-    def span(self) -> float:
-        """The range of returns: from the least one seen to the largest seen or promised."""
-        least, largest, _ = self.seen
-        return float(max(largest, self.promise) - least) if self.iterations else 0.0
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import nbytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,8 +97,11 @@ class SimGolf:
             return DecodedSpace(self.q_class, sim.horizon, sim.num_actions)
         return FiniteSpace(self.q_class, self.product, sim.horizon, sim.num_actions)
 
-    def _policy(self, params: PyTree, ledger: Ledger, sim: Simulator) -> Policy:
-        return Policy.of(ledger.key, sim, self._space(sim).family, params)
+    def _iterations(self, ledger: Ledger, sim: Simulator) -> Iterations:
+        space = self._space(sim)
+        blank = Policy.of(ledger.key, sim, space.family, None)
+        learner = Learner(sim, space, blank, self.epsilon, self.beta, self.num_samples)
+        return Iterations(learner, ledger, self.max_iterations, self.eval_episodes)
 
     def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
         space, state = self._space(sim), jax.eval_shape(Simulator.init, sim, ledger.key)
@@ -143,165 +113,18 @@ class SimGolf:
                 f"{ledger.memory / 2**30:,.2f} GiB. Use a smaller class, or lower num_samples or "
                 "max_iterations."
             )
-        evidence = space.begin(jax.device_get(kernels.starts(ledger.next_key(), sim, space)))
-        first = SimGolfState(
-            evidence,
-            None,
-            np.zeros(0, np.int64),
-            np.zeros(0),
-            np.array([np.inf, -np.inf, 0]),
-            np.array(np.inf),
-        )
-        return vars(first)
+        return vars(self._iterations(ledger, sim).learner.init(ledger.next_key()))
 
     def _upgraded(self, state: Any, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
         """Today's form of a state from a checkpoint of format 1."""
         return vars(state)
 
     def step(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> tuple[dict[str, Any], Info]:
-        now = SimGolfState(**state)
+        now = State(**state)
         try:
-            return state, self._step(now, ledger, sim)
+            return state, self._iterations(ledger, sim).step(now)
         finally:
             state.update(vars(now))
 
-    def _step(self, state: SimGolfState, ledger: Ledger, sim: Simulator) -> Info:
-        blank = self._policy(None, ledger, sim)
-        for _ in range(_STRIDE):
-            if (optimist := self._optimist(state, sim)) is None:
-                message = (
-                    f"No member of the class fits: all were ruled out within {state.iterations} iterations. "
-                    "Add one that holds Q*, or a decoder that recovers the state. If outcomes are rare or "
-                    "noisy, raise num_samples" + ("." if self.beta is None else " or beta.")
-                )
-                report = self._score(state, blank, ledger, sim)[1] if state.iterations else None
-                return Info("score", round=report, status=Status.NO_MEMBER_FITS, message=message)
-            if not state.audits_left and state.iterations >= min(state.next_score, self.max_iterations):
-                return self._judge(state, optimist, blank, ledger, sim)
-            self._iterate(state, optimist, blank, ledger, sim)
-        return Info("explore")
-
-    def _optimist(self, state: SimGolfState, sim: Simulator) -> Optimist | None:
-        error = self.epsilon * state.span / (4 * sim.horizon)
-        allowance = Allowance(self.beta, error, max(state.span, state.seen[2]), self.num_samples)
-        return self._space(sim).optimist(state.evidence, allowance)
-
-    def _iterate(
-        self, state: SimGolfState, optimist: Optimist, blank: Policy, ledger: Ledger, sim: Simulator
-    ) -> None:
-        """One episode with its resets. An audit's episode adds evidence, but no member to the mixture."""
-        space, audit = self._space(sim), state.audits_left > 0
-        ledger.spend("audit" if audit else "explore", sim.horizon * sim.round_up(self.num_samples + 1))
-        policy = dataclasses.replace(blank, params=optimist.params)
-        played = jax.device_get(
-            kernels.episode(ledger.next_key(), sim, space, policy, np.bool_(audit), self.num_samples)
-        )
-        Fault.check_layers(played.faults, played.glimpses)
-        space.update(state.evidence, played.summaries, played.live, self.num_samples)
-        least, mean, largest = played.drawn.astype(np.float64).T
-        state.seen[2] = max(state.seen[2], *(largest - least))
-        if audit:
-            state.audits_left -= 1
-            return
-        returns = [played.rewards.sum(dtype=np.float64), mean.sum()]
-        state.seen[:2] = min(state.seen[0], *returns), max(state.seen[1], *returns)
-        state.promise = np.array(min(float(state.promise), optimist.value))
-        state.latest = _index_of(state, optimist.params)
-        state.plays[state.latest] += 1
-        state.earned[state.latest] += mean.sum()
-
-    def _score(
-        self, state: SimGolfState, blank: Policy, ledger: Ledger, sim: Simulator
-    ) -> tuple[Score, dict[str, Any]]:
-        """Score the mixture, and pick its best member from a shortlist, on fresh episodes."""
-        batch = sim.round_up(_BATCH)
-
-        def play(members: np.ndarray) -> np.ndarray:
-            ledger.spend("score", batch * sim.horizon)
-            policies = dataclasses.replace(blank, params=take(state.members, members))
-            totals, *faults = jax.device_get(kernels.returns(ledger.next_key(), sim, policies))
-            Fault.check_layers(*faults)
-            return totals.astype(np.float64)
-
-        shape = (-(-self.eval_episodes // _BATCH), batch)
-        drawn = ledger.next_rng().choice(len(state.plays), shape, p=state.plays / state.iterations)
-        score = Score.of(np.concatenate([play(members) for members in drawn]))
-
-        leaders = [*np.argsort(-state.plays)[:3], *np.argsort(-state.earned / state.plays)[:3]]
-        totals = dict.fromkeys([state.latest, *map(int, leaders), state.best or 0], 0.0)
-        while len(totals) > 1:  # Successive halving: the members still in have all had the same episodes.
-            totals = {member: total + play(np.full(batch, member)).sum() for member, total in totals.items()}
-            totals = dict(sorted(totals.items(), key=lambda item: -item[1])[: -(-len(totals) // 2)])
-        (state.best,) = totals
-        report = {
-            "return_mean": score.mean,
-            "return_stderr": score.stderr,
-            "values": self._space(sim).name,
-            "iterations": state.iterations,
-            "num_samples": self.num_samples,
-        }
-        return score, report
-
-    def _judge(
-        self, state: SimGolfState, optimist: Optimist, blank: Policy, ledger: Ledger, sim: Simulator
-    ) -> Info:
-        score, report = self._score(state, blank, ledger, sim)
-        report["promised_return"] = optimist.value
-        rounding = 1e-5 * abs(optimist.value)  # of float32
-        tolerance = max(self.epsilon * state.span, rounding)
-        close = abs(optimist.value - score.mean) + 2 * score.stderr <= tolerance
-        status, message = None, ""
-        if close and not state.audited:
-            # A class without Q* can hold a member that is right about its own actions and no others.
-            state.audits_left, state.audited = max(_STRIDE, 4 * sim.num_actions), True
-        elif close and not optimist.has_preference and np.ptp(state.seen[:2]) <= rounding:
-            status = Status.STALLED
-            message = (
-                "No action was seen to change the return, and no member promises that one would. If one "
-                "should, the class does not hold Q*: add a member or a decoder that does."
-            )
-        elif close:
-            status = Status.CONVERGED
-            message = "The mixture earns within epsilon of the most that any member which fits can promise."
-        elif state.iterations >= self.max_iterations:
-            status = Status.STALLED
-            message = (
-                f"After {state.iterations:,} iterations the mixture earns {score.mean:.4g} where a member "
-                f"promises {optimist.value:.4g}. Raise max_iterations, num_samples or epsilon."
-            )
-        else:
-            state.next_score, state.audited = math.ceil(1.3 * state.iterations), False
-        return Info("score", round=report, status=status, message=message)
-
     def outcome(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> Outcome:
-        return self._outcome(SimGolfState(**state), ledger, sim)
-
-    def _outcome(self, state: SimGolfState, ledger: Ledger, sim: Simulator) -> Outcome:
-        name = self._space(sim).name
-        if not state.iterations:
-            out = untrained(ledger, sim, name)
-            members = dataclasses.replace(out.policy, params=to_device(np.asarray(out.policy.params)[None]))
-            mixture = Mixture(members, to_device(np.ones(1, np.float32)))
-            return out._replace(policy=mixture, planner=None, best_policy=out.policy)
-        weights = to_device((state.plays / state.iterations).astype(np.float32))
-        mixture = Mixture(self._policy(state.members, ledger, sim), weights)
-        best = self._policy(
-            take(state.members, state.latest if state.best is None else state.best), ledger, sim
-        )
-        note = f"The mixture has {len(state.plays):,} distinct members, from {state.iterations:,} iterations."
-        warning = "With num_samples=1 a member is charged for the variance of its targets, so Q* can lose."
-        return Outcome(mixture, None, name, best, (note,), (warning,) if self.num_samples == 1 else ())
-
-
-def _index_of(state: SimGolfState, params: PyTree) -> int:
-    """Where this policy is among the members. A new one is appended."""
-    row = take(params, None)
-    if state.members is not None:
-        for rows in (slice(state.latest, state.latest + 1), slice(0, None)):
-            equal = jax.tree.leaves(jax.tree.map(np.equal, take(state.members, rows), row))
-            same = np.all([x.reshape(len(x), -1).all(1) for x in equal], 0)
-            if same.any():
-                return rows.start + int(same.argmax())
-    state.members = row if state.members is None else concatenate([state.members, row])
-    state.plays, state.earned = np.append(state.plays, 0), np.append(state.earned, 0)
-    return len(state.plays) - 1
+        return self._iterations(ledger, sim).outcome(State(**state))

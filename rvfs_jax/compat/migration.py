@@ -9,8 +9,8 @@ import numpy as np
 
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.boosting import ExoState
-from rvfs_jax.driver.recursion import Recursion, new_recursion
 from rvfs_jax.driver.sweep import Best, Search, Searcher, Sweep, new_search
+from rvfs_jax.learners.recursion.learner import Recursion, new_recursion
 from rvfs_jax.protocol import Simulator
 
 FORM = 2

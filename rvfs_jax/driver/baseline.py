@@ -89,11 +89,7 @@ def judge(ledger: Ledger, sim: Simulator, policy: Any, baseline: Any) -> Verdict
     batch = episodes // max(batches, 1) // sim.num_devices * sim.num_devices
     if batch < _LEAST_EPISODES:
         return Verdict(improved=False, baseline=None, gain=None, drifts=False)
-    keys = [ledger.next_key() for _ in range(batches)]
-    own, theirs = (
-        [run_episodes(ledger, sim, sim.replicated(x), batch, phase=PHASE, key=key) for key in keys]
-        for x in (policy, baseline)
-    )
+    own, theirs = comparing.same_luck(ledger, sim, sim.replicated([policy, baseline]), batches, batch, PHASE)
     _refuse(max(played.breach for played in theirs), sim)
     returns = [np.concatenate([played.returns for played in some]) for some in (own, theirs)]
     gain, drifts = Score.of(returns[0] - returns[1]), drift.drifts(own)

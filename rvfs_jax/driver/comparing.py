@@ -10,6 +10,7 @@ import numpy as np
 
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.scoring import Score, run_episodes
+from rvfs_jax.kernels.rollout import Episodes
 from rvfs_jax.protocol import Simulator
 
 
@@ -34,15 +35,20 @@ def close(score: Score, other: Score) -> bool:
     return abs(gap.mean) < 2 * (gap.interval[1] - gap.mean)
 
 
-def side_by_side(
+def same_luck(
     ledger: Ledger, sim: Simulator, policies: Sequence[Any], batches: int, batch: int, phase: str = "score"
+) -> list[list[Episodes]]:
+    """Each policy's batches of episodes, on the same keys."""
+    keys = [ledger.next_key() for _ in range(batches)]
+    return [[run_episodes(ledger, sim, x, batch, phase=phase, key=key) for key in keys] for x in policies]
+
+
+def side_by_side(
+    ledger: Ledger, sim: Simulator, policies: Sequence[Any], batches: int, batch: int
 ) -> np.ndarray:
     """`[policies, episodes]` returns, for as many of the batches as the steps left pay for."""
     batches = min(batches, ledger.remaining // (len(policies) * sim.round_up(batch) * sim.horizon))
-    keys = [ledger.next_key() for _ in range(batches)]
-    returns = [
-        [run_episodes(ledger, sim, x, batch, phase=phase, key=key).returns for key in keys] for x in policies
-    ]
+    returns = [[x.returns for x in some] for some in same_luck(ledger, sim, policies, batches, batch)]
     return np.array(returns, float).reshape(len(policies), batches * sim.round_up(batch))
 
 

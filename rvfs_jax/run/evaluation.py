@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.callbacks import own_errors
-from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing
+from rvfs_jax.checks import check_count, check_key, check_shapes, refuse_tracing, tracing
 from rvfs_jax.driver import drift
 from rvfs_jax.driver.scoring import Score, playing
 from rvfs_jax.policies.base import check_playable
@@ -104,9 +104,10 @@ def _returns(
     for name, policy in policies.items():
         played, returns = [], []
         for index in range(batches):
-            played.append(
-                playing(jax.random.fold_in(key, index), sim, Bundle(policy), -(-episodes // batches))
-            )
+            with tracing(name, "observation", jax.errors.JAXTypeError):
+                played.append(
+                    playing(jax.random.fold_in(key, index), sim, Bundle(policy), -(-episodes // batches))
+                )
             if int(played[-1].breach) == 2:
                 raise ValueError(f"{name} chose an action out of range. {sim.action_range()}")
             returns.append(played[-1].totals())

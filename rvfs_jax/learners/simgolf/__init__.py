@@ -1,1 +1,1 @@
-"""SimGolf's version spaces, and their compiled parts."""
+"""SimGolf: its iteration, its version spaces, and their compiled parts."""

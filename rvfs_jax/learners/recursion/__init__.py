@@ -1,0 +1,1 @@
+"""RVFS in the paper's order, and its compiled parts."""
