@@ -14,7 +14,7 @@ from rvfs_jax.driver import census, comparing, hidden, sharing
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
 from rvfs_jax.driver.scoring import Score, metrics
 from rvfs_jax.driver.stream import LEAST_STEPS, beats_random_play
-from rvfs_jax.driver.sweep import Sweep, holds_every_state
+from rvfs_jax.driver.sweep import Sweep, cannot_outgrow_its_table, holds_every_state
 from rvfs_jax.protocol import Simulator
 
 _LEAST_TO_GO_FIRST, _LEAST_TO_GO_SECOND = 10_000, 100_000
@@ -45,6 +45,7 @@ class Standing(TypedDict):
     ]  # the status and message of each that is out, or None if it was ruled out
     records: dict[str, dict[str, Any]]  # of each one's best round
     winner: str | None  # of the duel
+    budget: int | None  # at the last step
     notes: list[str]
 
 
@@ -56,6 +57,10 @@ def _scores(state: Any) -> dict[str, Score]:
 def _leader(state: Standing) -> str:
     scores = _scores(state)
     return state["winner"] or max(scores, key=lambda name: scores[name].mean, default=state["turn"])
+
+
+def _far_apart(one: Score, other: Score) -> bool:
+    return one.mean != other.mean and not comparing.close(one, other)
 
 
 def _ending(state: Standing, name: str) -> str | None:
@@ -78,7 +83,15 @@ class Race:
 
     def init(self, ledger: Ledger, sim: Simulator) -> Standing:
         state = Standing(
-            turn="sweep", first=None, sweep=None, stream=None, ended={}, records={}, winner=None, notes=[]
+            turn="sweep",
+            first=None,
+            sweep=None,
+            stream=None,
+            ended={},
+            records={},
+            winner=None,
+            budget=None,
+            notes=[],
         )
         if not (reason := sim.unlistable(_MOST_LISTED)):
             try:
@@ -90,6 +103,9 @@ class Race:
         return state
 
     def step(self, state: Standing, ledger: Ledger, sim: Simulator, baseline: Any = None) -> tuple[Any, Info]:
+        if state["budget"] != ledger.max_steps:  # It was raised, so one that ran out of steps is back.
+            out = {x: y for x, y in state["ended"].items() if _ending(state, x) != Status.STEP_BUDGET}
+            state["ended"], state["budget"] = out, ledger.max_steps
         if (name := state["turn"]) == "sweep":
             info = self.sweep.step(state["sweep"], ledger, sim.listed())[1]
         else:
@@ -120,6 +136,8 @@ class Race:
         elif sweep["pilot"]["hidden"] and sweep["overflowed"] and not pooled:
             # Averaging over look-alikes takes tens of draws for each pair at each layer.
             reason = "the observation hides state, and a layer has too many to average each"
+        elif cannot_outgrow_its_table(sweep, ledger, sim.listed()):  # A hidden clock can mislead the count.
+            reason = "the sweep's table overflowed, and the budget would not pay for a larger one"
         return bool(reason and self._stream_first(state, ledger, sim, reason, alone=sweep["pilot"]["exact"]))
 
     def _stream_first(
@@ -133,13 +151,11 @@ class Race:
 
     def _favourite(self, state: Standing, ledger: Ledger) -> str | None:
         name, scores = _leader(state), _scores(state)
-        if name not in scores or not all(
-            comparing.leads(scores[name], x) for y, x in scores.items() if y != name
-        ):
+        if name not in scores or (len(scores) == 2 and not _far_apart(*scores.values())):
             return None
         if name == "stream":
             return name if beats_random_play(state["stream"], ledger) else None
-        gave_up = _ending(state, name) not in (None, Status.CONVERGED)
+        gave_up = name in state["ended"] and _ending(state, name) != Status.CONVERGED
         return name if self.sweep.only_needs_draws(state["sweep"]) and not gave_up else None
 
     def _accounts(self, state: Standing, ledger: Ledger) -> dict[str, float]:

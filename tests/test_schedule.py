@@ -53,6 +53,28 @@ def test_a_small_table_pays_little_for_the_choice():
     assert chosen.simulator_steps < 1.6 * swept.simulator_steps
 
 
+class Fuse:
+    """Nothing shows until the fifth step, so a search of observations ends at once. Then none repeats."""
+
+    horizon, num_actions = 100, 2
+
+    def init(self, key):
+        return jnp.zeros(2, jnp.int32)
+
+    def step(self, key, state, action):
+        return jnp.stack([state[0] + 1, (state[0] >= 4) * (2 * state[1] + action) % 99991]), 1.0 * action
+
+    def observe(self, state):
+        return state[1]
+
+
+def test_a_table_that_the_count_missed_does_not_take_the_budget():
+    result = rvfs.train(KEY, Fuse(), rvfs.RVFS(search=False), max_steps=60_000)
+    assert "table overflowed" in result.notes[0]
+    assert result.steps_by_phase["stream"] > 40_000
+    assert rvfs.evaluate(KEY, Fuse(), result.policy, 2).mean > 95
+
+
 def test_both_schedules_give_a_callback_the_same_keys():
     seen = {"sweep": [], "stream": []}
     for name, rows in seen.items():
@@ -130,11 +152,37 @@ def test_how_the_schedules_share_a_budget(first, sweep, stream, hundredths, winn
     assert (info.status == Status.CONVERGED) == (len(sweep) == 3 and winner == "sweep")
 
 
+def test_a_sweep_that_was_ruled_out_does_not_end_the_race_by_an_early_lead():
+    race = Race(Scripted("sweep", 0.5, "shortfall"), Scripted("stream", 0.46))
+    sim, ledger = rvfs.Simulator.of(Chaos()), Ledger(KEY, 10**5, 1 << 30, patient=True)
+    state = race.step(race.init(ledger, sim) | {"first": "sweep"}, ledger, sim)[0]
+    state |= {"turn": "stream", "stream": race.stream.init(ledger, sim), "ended": {"sweep": None}}
+    assert race.step(state, ledger, sim)[1].status is None
+    race = dataclasses.replace(race, stream=Scripted("stream", 0.9))
+    while race.step(state, ledger, sim)[1].status is None:
+        pass
+    assert race.outcome(state, ledger, sim).schedule == "stream"
+
+
+def test_a_larger_budget_brings_back_a_sweep_that_ran_out_of_steps():
+    race = Race(Scripted("sweep", 1, "shortfall"), Scripted("stream", 0))
+    sim, ledger = rvfs.Simulator.of(Chaos()), Ledger(KEY, 10**5, 1 << 30, patient=True)
+    state = race.step(race.init(ledger, sim) | {"first": "sweep"}, ledger, sim)[0]
+    state |= {
+        "turn": "stream",
+        "stream": race.stream.init(ledger, sim),
+        "ended": {"sweep": ["step_budget", ""]},
+    }
+    assert race.step(state, ledger, sim)[0]["turn"] == "stream"
+    ledger.max_steps *= 10
+    assert race.step(state, ledger, sim)[0]["turn"] == "sweep"
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_sweep_whose_core_sets_overflow_gives_way_to_the_stream(monkeypatch):
     monkeypatch.setattr("rvfs_jax.driver.census.too_many", lambda *_: None)
     sweep = Sweep(None, None, Settings(0.02, 16, None, None, None, None, False))
-    result = rvfs.train(KEY, Chaos(), Race(sweep, rvfs.Stream(search=False)), max_steps=130_000)
+    result = rvfs.train(KEY, Chaos(), Race(sweep, rvfs.Stream(search=False, hidden=16)), max_steps=130_000)
     assert any("it chose the stream: the sweep" in note for note in result.notes)
     assert result.rounds[0]["failed"] == "full"
     assert result.steps_by_phase["stream"] > 80_000

@@ -101,6 +101,7 @@ def race(state: Any) -> None:
             name: state.pop(f"{name}_round") for name in ("sweep", "stream") if f"{name}_round" in state
         },
         winner=state.get("winner"),
+        budget=None,
     )
     for name in ("counted", "glanced", "second_chance", "deadline"):
         state.pop(name, None)

@@ -24,7 +24,9 @@ def too_many(ledger: Ledger, sim: Simulator, pilot: Pilot, pooled: bool) -> str 
     """What shows that they are not. `pooled` says that all layers would share one table."""
     if pilot["exact"]:
         many = _outnumber_a_table(ledger, sim, pooled, pilot["deterministic"])
-        return "a search found more distinct observations than the sweep can list" if many else None
+        return (
+            "a search found more distinct observations than the sweep can list or pay for" if many else None
+        )
     # Whitening finds a few states that actions decide, however much drifts about them in real numbers.
     whitens = pilot["moves"] and not pilot["whole"] and dimension(ledger, sim) > LOW_DIMENSION
     if not _differences_last(ledger, sim) or (whitens and not _differences_last(ledger, sim, True)):
@@ -35,8 +37,8 @@ def too_many(ledger: Ledger, sim: Simulator, pilot: Pilot, pooled: bool) -> str 
 def _outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, deterministic: bool) -> bool:
     """Search breadth first, taking each action once from each observation, until they prove too many.
 
-    It also gives up at half of the memory, or a tenth of the steps. A random table would need many times as
-    much. A deterministic one needs about three steps for each pair in the layers that are left.
+    It gives up at half of the memory. At a tenth of the steps, it asks whether the rest would pay for a
+    table's draws, were every later layer like the last.
     """
     seen: set[int] = set()
 
@@ -62,7 +64,7 @@ def _outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, determinist
         if not len(pairs):
             break
         if ledger.steps + len(pairs) + probe.BATCH > limit:
-            return not deterministic or 3 * len(pairs) * (sim.horizon - layer) > ledger.remaining
+            return (3 if deterministic else 32) * len(pairs) * (sim.horizon - layer) > ledger.remaining
         for first in range(0, len(pairs), probe.BATCH):
             rows, actions = pairs[first : first + probe.BATCH].T
             found.append(unseen(probe.step(ledger, sim, layer, take(states, rows), actions)))

@@ -65,7 +65,8 @@ def _best_dither(
     policies = sim.replicated([policy, *policies])
     ledger.reserve(len(policies) * episodes * sim.horizon)
     returns = comparing.side_by_side(ledger, sim, policies, batches, episodes)
-    gains = [Score.of(x - returns[0]) for x in returns]
+    with np.errstate(invalid="ignore"):  # Between infinite returns no gain is shown.
+        gains = [Score.of(x - returns[0]) for x in returns]
     chosen = int(np.argmax([gain.mean * comparing.shown(gain) for gain in gains]))
     return policies[chosen], Score.of(returns[chosen])
 
