@@ -12,9 +12,10 @@ from rvfs_jax.algorithms.stream import Stream
 from rvfs_jax.checks import TooLargeError
 from rvfs_jax.driver import census, comparing, hidden, sharing
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
+from rvfs_jax.driver.chance import RandomPlay
 from rvfs_jax.driver.scoring import Score, metrics
 from rvfs_jax.driver.stream import LEAST_STEPS, beats_random_play
-from rvfs_jax.driver.sweep import Sweep, cannot_outgrow_its_table, holds_every_state
+from rvfs_jax.driver.sweep import Sweep, holds_every_state
 from rvfs_jax.protocol import Simulator
 
 _LEAST_TO_GO_FIRST, _LEAST_TO_GO_SECOND = 10_000, 100_000
@@ -25,6 +26,9 @@ _HANDICAP = 1 / 6
 
 _STREAM_WEIGHT = 1 / 3
 """What a step of the stream adds to its account. It shows what it can do far later than a sweep."""
+
+_SECOND_LOOK = 1 / 32
+"""Of the steps spent, what the stream and random play may each take to settle a doubt."""
 
 _MOST_LISTED = 256
 """An action whose parts make more joint actions than this goes to the stream."""
@@ -136,8 +140,6 @@ class Race:
         elif sweep["pilot"]["hidden"] and sweep["overflowed"] and not pooled:
             # Averaging over look-alikes takes tens of draws for each pair at each layer.
             reason = "the observation hides state, and a layer has too many to average each"
-        elif cannot_outgrow_its_table(sweep, ledger, sim.listed()):  # A hidden clock can mislead the count.
-            reason = "the sweep's table overflowed, and the budget would not pay for a larger one"
         return bool(reason and self._stream_first(state, ledger, sim, reason, alone=sweep["pilot"]["exact"]))
 
     def _stream_first(
@@ -180,9 +182,23 @@ class Race:
         spent = _ending(state, "stream") == Status.STEP_BUDGET
         while not (spent or favourite in ended) and (accounts := self._accounts(state, ledger)):
             name = sharing.next_turn(accounts, favourite)
-            if name == state["turn"] or self._give(state, name, ledger, sim, self._flaw(state)):
+            if name == "sweep" and name not in _scores(state) and self._proves_its_worth(state, ledger, sim):
+                ended[name] = None
+            elif name == state["turn"] or self._give(state, name, ledger, sim, self._flaw(state)):
                 return True
         return False
+
+    def _proves_its_worth(self, state: Standing, ledger: Ledger, sim: Simulator) -> bool:
+        """Luck may hide the stream's lead over random play. So both first play the same episodes."""
+        if state["turn"] != "stream" or not (score := _scores(state).get("stream")):
+            return False
+        if not (score.stderr or (ledger.random and ledger.random[1])):
+            return False
+        pair = self._outcome("stream", state, ledger, sim).policy, RandomPlay(sim.for_users())
+        batch = _duel_sizes(ledger, sim)[1]
+        batches = int(_SECOND_LOOK * min(ledger.steps, ledger.remaining)) // (batch * sim.horizon)
+        own, random = comparing.side_by_side(ledger, sim, pair, batches, batch)
+        return bool(batches) and comparing.shown(Score.of(own - random))
 
     def _flaw(self, state: Standing) -> str:
         """Of the schedule that has had the turn, if the other is new."""

@@ -9,6 +9,7 @@ import pytest
 import rvfs_envs
 import rvfs_jax as rvfs
 from rvfs_jax.auto import Race
+from rvfs_jax.driver import census
 from rvfs_jax.driver.base import Info, Ledger, Outcome, Status
 from rvfs_jax.driver.plans import Settings
 from rvfs_jax.driver.sharing import next_turn
@@ -68,11 +69,11 @@ class Fuse:
         return state[1]
 
 
-def test_a_table_that_the_count_missed_does_not_take_the_budget():
-    result = rvfs.train(KEY, Fuse(), rvfs.RVFS(search=False), max_steps=60_000)
-    assert "table overflowed" in result.notes[0]
-    assert result.steps_by_phase["stream"] > 40_000
-    assert rvfs.evaluate(KEY, Fuse(), result.policy, 2).mean > 95
+@pytest.mark.parametrize(("env", "many"), [(Fuse(), True), (Pyramid(), False)])
+def test_a_hidden_clock_does_not_mislead_the_count(env, many):
+    ledger, pilot = Ledger(KEY, 10**6, 1 << 30), {"exact": True, "deterministic": True}
+    sim = rvfs.Simulator.of(env).for_training(KEY, None)
+    assert bool(census.too_many(ledger, sim, pilot, pooled=False)) == many
 
 
 def test_both_schedules_give_a_callback_the_same_keys():
@@ -91,6 +92,11 @@ def test_a_favourite_gets_eight_turns_for_each_of_its_rival(favourite, turns):
     assert accounts["first"] == turns
 
 
+class Flat(Chaos):
+    def step(self, key, state, action):
+        return state, 0.0
+
+
 @dataclasses.dataclass(frozen=True)
 class Scripted:
     """A schedule whose every turn costs a hundredth of the budget, and brings the same score."""
@@ -105,7 +111,7 @@ class Scripted:
         return blank | {"pilot": {"exact": False, "hidden": False}, "attempts": [{"spent": 0}]}
 
     def step(self, state, ledger, sim, baseline=None):
-        ledger.spend(self.name, 10_000)
+        ledger.spend(self.name, min(10_000, ledger.remaining))
         state["attempts"][0]["spent"] += 10_000
         done = state["attempts"][0]["spent"] // 10_000 == self.converges_at
         state["best"] = {"score": [self.mean, 0.01, 100], "issue": "" if done else self.issue}
@@ -119,7 +125,7 @@ class Scripted:
         return state["best"]["issue"] in ("", "shortfall")
 
     def outcome(self, state, ledger, sim):
-        return Outcome(None, None, "", schedule=self.name)
+        return Outcome(lambda *_: int(self.mean > 0), None, "", schedule=self.name)
 
     @property
     def settings(self):
@@ -140,16 +146,38 @@ class Scripted:
     ],
 )
 def test_how_the_schedules_share_a_budget(first, sweep, stream, hundredths, winner):
-    race, sim = Race(Scripted("sweep", *sweep), Scripted("stream", stream)), rvfs.Simulator.of(Chaos())
+    race, sim = Race(Scripted("sweep", *sweep), Scripted("stream", stream)), rvfs.Simulator.of(Flat())
     ledger = Ledger(KEY, 10**6, 1 << 30, patient=True, random=[0.0, 0.01, 100])
     state = race.init(ledger, sim) | {"first": first, "turn": first}
     state[first] = getattr(race, first).init(ledger, sim)
     while (info := race.step(state, ledger, sim)[1]).status is None:
         pass
     spent = [ledger.by_phase.get(name, 0) / 10_000 for name in ("sweep", "stream")]
-    assert spent == pytest.approx(hundredths, abs=1)
+    assert [bool(x) for x in spent] == [bool(x) for x in hundredths]
+    assert spent == pytest.approx(hundredths, abs=3.5)  # Three go to the look at random play.
     assert race.outcome(state, ledger, sim).schedule == winner
     assert (info.status == Status.CONVERGED) == (len(sweep) == 3 and winner == "sweep")
+
+
+class Haze(Chaos):
+    """Action 1 is better by a fifth of the noise."""
+
+    horizon = 1
+
+    def step(self, key, state, action):
+        return state, 0.2 * action + jax.random.normal(key)
+
+
+@pytest.mark.parametrize("better", [False, True])
+def test_a_stream_whose_lead_is_hidden_by_luck_keeps_its_turn(better):
+    race, sim = Race(Scripted("sweep", 0), Scripted("stream", 0.01 * better)), rvfs.Simulator.of(Haze())
+    ledger = Ledger(KEY, 10**6, 1 << 30, patient=True, random=[0.0, 0.1, 100])
+    state = race.init(ledger, sim) | {"first": "stream", "turn": "stream"}
+    state["stream"] = race.stream.init(ledger, sim)
+    for _ in range(60):
+        race.step(state, ledger, sim)
+    assert ("sweep" in ledger.by_phase) != better
+    assert ledger.by_phase["score"] < 33_000
 
 
 def test_a_sweep_that_was_ruled_out_does_not_end_the_race_by_an_early_lead():

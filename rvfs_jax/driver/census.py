@@ -19,6 +19,9 @@ MOST_LATENT = 128
 
 _DEPTH = 12
 
+_IDLE_LAYERS = 32
+"""A search that meets nothing new walks on at random for this long, since a hidden clock may bring more."""
+
 
 def too_many(ledger: Ledger, sim: Simulator, pilot: Pilot, pooled: bool) -> str | None:
     """What shows that they are not. `pooled` says that all layers would share one table."""
@@ -58,16 +61,21 @@ def _outnumber_a_table(ledger: Ledger, sim: Simulator, pooled: bool, determinist
         if len(seen) > room:
             return True
     limit = ledger.steps + ledger.remaining // 10
+    met, idle = starts, 0
     for layer in range(sim.horizon - 1):
         (states, legal), found, before = concatenate(found), [], len(seen)
         pairs = np.argwhere(legal)
-        if not len(pairs):
-            break
         if ledger.steps + len(pairs) + probe.BATCH > limit:
             return (3 if deterministic else 32) * len(pairs) * (sim.horizon - layer) > ledger.remaining
+        if not len(pairs):
+            if (idle := idle + 1) > _IDLE_LAYERS or not met.live.any():
+                break
+            rows = np.resize(np.flatnonzero(met.live), probe.BATCH)
+            states, actions = met.states, probe.random_actions(ledger.next_rng(), sim, met.legal[rows])
+            pairs = np.stack([rows, actions], 1)
         for first in range(0, len(pairs), probe.BATCH):
             rows, actions = pairs[first : first + probe.BATCH].T
-            found.append(unseen(probe.step(ledger, sim, layer, take(states, rows), actions)))
+            found.append(unseen(met := probe.step(ledger, sim, layer, take(states, rows), actions)))
             if len(seen) - before > room or (pooled and len(seen) > MOST_IN_ALL):
                 return True
     return False

@@ -105,14 +105,6 @@ def holds_every_state(state: Search) -> bool:
     )
 
 
-def cannot_outgrow_its_table(state: Search, ledger: Ledger, sim: Simulator) -> bool:
-    """Whether its first round has overflowed, and the steps would not pay for that and one twice as large."""
-    if not (state["overflowed"] and (plan := state["plan"]) and plan["exact"]) or state["best"]:
-        return False
-    cost = (1 if plan["shared"] else sim.horizon) * plan["states"] * sim.num_actions * plan["least"]
-    return bool(3 * cost > ledger.remaining)
-
-
 def learner_for(ledger: Ledger, recipe: Recipe, plan: Plan) -> Learner:
     sim, config = recipe.problem.sim, configure(plan, recipe.problem)
     return (Table if config.shapes.keeps_states else Fitted)(
