@@ -62,6 +62,26 @@ def exported(path, policy, observation, **settings):
     return jax.export.deserialize(bytearray((path / "program").read_bytes())).call
 
 
+class Echo:
+    """Each part pays 1 for repeating its reading."""
+
+    horizon, num_actions = 4, (3, 3)
+
+    def init(self, key):
+        return jax.random.randint(key, (2,), 0, 3)
+
+    def step(self, key, state, action):
+        return self.init(key), 1.0 * (action == state).sum()
+
+    def observe(self, state):
+        return state
+
+
+def test_parts_that_have_been_learnt_are_not_lost_again():
+    result = rvfs.train(KEY, Echo(), rvfs.Stream(hidden=16, search=False), max_steps=20_000)
+    assert [record["return_mean"] for record in result.rounds[-3:]] == pytest.approx([8, 8, 8], abs=0.2)
+
+
 def test_parts_are_learnt_saved_and_exported(tmp_path):
     env, counted = Match(), Counted(Match())
     rvfs.check_env(env)

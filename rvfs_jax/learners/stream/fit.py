@@ -51,7 +51,7 @@ class Walked(NamedTuple):
     examples: Examples
     advantage: Array
     log_chances: Array  # [N, P]: that the action's parts had
-    rival: tuple[Array, Array] | None  # its flag, and its weighted lead over the walker's own choice
+    rival: tuple[Array, ...] | None  # its flag, its weighted lead over the walker's choice, its log chance
     label: Array | None = None  # what the baseline would have picked
 
 
@@ -123,7 +123,7 @@ def prepare(
     data = Examples(*rows((steps.observation, steps.layer, steps.legal, steps.action)), targets)
     advantages, rival = ratio(moments.without_luck(errors), moments.advantage), None
     if steps.rivals is not None:
-        (flags, weights, others), walkers = steps.rivals, len(last)
+        (flags, weights, had, others), walkers = steps.rivals, len(last)
         leads = (others - backups[:, : flags.shape[1]]) * (moments.batches > 1)
         leads = (
             weights
@@ -132,7 +132,7 @@ def prepare(
             * walkers
             / flags.shape[1]
         )
-        rival = rows(tuple(jnp.pad(x, ((0, 0), (0, walkers - x.shape[1]))) for x in (flags, leads)))
+        rival = rows(tuple(jnp.pad(x, ((0, 0), (0, walkers - x.shape[1]))) for x in (flags, leads, had)))
     moments, params = moments.rescale(actor, params, data.target, data.layer)
     # The scales of the inputs settle as the learning rate falls.
     rate = jnp.maximum(1 / moments.batches, moments.rate * (1 - progress) ** 2 / 2)
@@ -148,6 +148,12 @@ def _departure(kind: Actions, law: Array, label: Array, legal: Array) -> Array:
     return -(((1 - _STRAYING) * (kind.chosen(label) & legal) + _STRAYING * even) * law).sum()
 
 
+def _clipped(log_ratio: Array, advantage: Array) -> Array:
+    """PPO's objective. Without the clip, a choice that was once worse is pushed down for ever."""
+    change = jnp.exp(log_ratio)
+    return jnp.minimum(change * advantage, change.clip(1 - _CLIP, 1 + _CLIP) * advantage)
+
+
 def _loss(
     actor: Actor, model: Model, weights: Weights, trained: Params, walked: Walked, shown: Examples
 ) -> tuple[Array, Losses]:
@@ -160,12 +166,11 @@ def _loss(
     )
     heads: Heads = take(every, slice(count))
 
-    change, advantage = jnp.exp(own[:count] - walked.log_chances), walked.advantage[:, None]
-    gain = jnp.minimum(change * advantage, change.clip(1 - _CLIP, 1 + _CLIP) * advantage).sum(1).mean()
+    gain = _clipped(own[:count] - walked.log_chances, walked.advantage[:, None]).sum(1).mean()
     if walked.rival is not None:
-        flags, leads = walked.rival
+        flags, leads, had = walked.rival
         chances = (heads.law * (jnp.arange(kind.flags) == flags[:, None])).sum(1)
-        gain += (leads * jnp.exp(chances - jax.lax.stop_gradient(chances))).mean()
+        gain += _clipped(jnp.where(leads == 0, 0, chances - had), leads).mean()
     entropy = jax.vmap(functools.partial(sampling.entropy, kind))(heads.law).mean()
 
     # Least squares for errors that twins share in part. Their difference is the surer, and weighs more.

@@ -70,6 +70,7 @@ class Rivals(NamedTuple):
 
     flag: Array  # the choice that took the place of the walker's own, in its part
     weight: Array  # the chance that the actor would have made some other choice there
+    log_chance: Array  # that its choice had
     backup: Array  # its reward, and the discounted value of where it led
 
 
@@ -90,8 +91,8 @@ class Steps(NamedTuple):
     rivals: Rivals | None
 
 
-def _rival(kind: Actions, law: Array, picked: Array, noise: Array) -> tuple[Array, Array, Array]:
-    """The action with another choice in one part, that choice's flag, and its weight. `noise` is Gumbel."""
+def _rival(kind: Actions, law: Array, picked: Array, noise: Array) -> tuple[Array, ...]:
+    """The action with another choice in one part, and the first fields of `Rivals`. `noise` is Gumbel."""
     mine = kind.chosen(picked)
     elsewhere = kind.by_part(jnp.exp(law) * ~mine, 0).sum(1)
     # Parts take equal turns, however sure the actor is of each.
@@ -99,7 +100,7 @@ def _rival(kind: Actions, law: Array, picked: Array, noise: Array) -> tuple[Arra
     flag = jnp.where(mine, -1e8, turns + noise).argmax()
     part = jnp.asarray(kind.owners)[flag]
     changed = jnp.where(jnp.arange(len(picked)) == part, flag - kind.offsets, picked).astype(jnp.int32)
-    return changed, flag, elsewhere[part] * (elsewhere > 1e-30).mean()
+    return changed, flag, elsewhere[part] * (elsewhere > 1e-30).mean(), law[flag]
 
 
 def streams_of(config: Config) -> Array:
@@ -144,7 +145,7 @@ def walk(
             lasts = rival.live & (rival.fault == 0) & ((layers < sim.horizon) | sim.endless)
             ahead = jnp.where(lasts, params["discount"] * look(rival.state, layers)[2].value, 0)
             # With no end, a terminal state leads to a start that no rival draws.
-            rivals = Rivals(rest[0], rest[1] * (lasts | (not sim.endless)), rival.reward + ahead)
+            rivals = Rivals(rest[0], rest[1] * (lasts | (not sim.endless)), rest[2], rival.reward + ahead)
             moved = moved._replace(fault=moved.fault.at[:count].max(rival.fault))
         ended = ~moved.live | (moved.fault != 0) | ((walkers.layer + 1 >= sim.horizon) & (not sim.endless))
         after = Walkers(moved.state, walkers.layer + 1, walkers.fresh, walkers.earned + moved.reward)
