@@ -173,10 +173,11 @@ def test_a_search_finds_what_chance_would_once_in_millions(real):
 def test_a_rival_changes_one_part_and_weighs_each_choice_by_its_chance():
     kind, picked = Actions.of((3, 2, 2)), jnp.array([1, 0, 1], jnp.int32)
     law = sampling.law_of(kind, jnp.array([0.5, 2, -1, 0, 1, 0, 0]), jnp.arange(7) != 5)
-    others, flags, weights = jax.vmap(lambda x: walk._rival(kind, law, picked, x))(
+    others, flags, weights, had = jax.vmap(lambda x: walk._rival(kind, law, picked, x))(
         sampling.noise(KEY, kind, 20_000)
     )
     assert ((others != picked).sum(1) == 1).all()
+    np.testing.assert_array_equal(had, law[flags])
     found = 3 * np.bincount(flags, weights, 7) / len(flags)
     np.testing.assert_allclose(found, np.exp(law) * ~kind.chosen(picked), atol=0.02)
 

@@ -85,7 +85,7 @@ def test_both_schedules_give_a_callback_the_same_keys():
 
 
 @pytest.mark.parametrize(("favourite", "turns"), [(None, 45), ("first", 80), ("second", 10)])
-def test_a_favourite_gets_eight_turns_for_each_of_its_rival(favourite, turns):
+def test_a_favourite_gets_eight_turns_for_each_of_the_other(favourite, turns):
     accounts = {"first": 0, "second": 0}
     for _ in range(90):
         accounts[next_turn(accounts, favourite)] += 1
