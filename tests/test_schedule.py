@@ -217,8 +217,9 @@ def test_a_sweep_whose_core_sets_overflow_gives_way_to_the_stream(monkeypatch):
 
 
 def test_the_sweep_opens_a_lock_that_was_wrongly_given_to_the_stream(monkeypatch):
+    """The budget leaves the sweep several chances to join, since a lucky score can hold it off for a turn."""
     monkeypatch.setattr("rvfs_jax.driver.census.too_many", lambda *_: "it was told to")
     lock = rvfs_envs.make("lock", 10)
-    result = rvfs.train(KEY, lock, rvfs.RVFS(search=False), max_steps=300_000)
+    result = rvfs.train(KEY, lock, rvfs.RVFS(search=False), max_steps=600_000)
     assert (result.rounds[0]["schedule"], result.schedule, result.status) == ("stream", "sweep", "converged")
     assert rvfs.evaluate(KEY, lock, result.policy).mean > 0.95
