@@ -14,8 +14,9 @@ import rvfs_envs
 import rvfs_jax as rvfs
 import traps
 from rvfs_jax.cli import main
+from rvfs_jax.driver import comparing
 from rvfs_jax.driver.base import Ledger
-from rvfs_jax.driver.stream import Periods
+from rvfs_jax.driver.stream import Periods, _best_dither
 from rvfs_jax.learners.stream.effort import Effort
 from rvfs_jax.policies import trunk
 from small_envs import Counted, Offers, Tree, Wrapper
@@ -315,3 +316,14 @@ def test_a_raised_budget_gives_a_tiny_stream_its_usual_sizes():
     ledger.max_steps = 60_000
     Periods(algorithm)._resize(state, ledger, sim)
     assert state["config"] == algorithm.init(ledger, sim)["config"] and state["config"]["length"] == 32
+
+
+@pytest.mark.parametrize(("last", "chosen"), [(0.0, 0.5), (2.0, 1.0)])
+def test_a_temperature_with_an_infinite_loss_is_never_chosen(trained, monkeypatch, last, chosen):
+    returns = np.array([[1.0] * 4, [-np.inf, 1, 1, 1], [last] * 4])
+    monkeypatch.setattr(comparing, "side_by_side", lambda *_: returns)
+    policy = trained[1].policy
+    policy = dataclasses.replace(policy, params=policy.params | {"dither": np.float32(0.5)})
+    ledger, sim = Ledger(KEY, 1000, 1 << 30), rvfs.Simulator.of(Offers())
+    policy, score = _best_dither(ledger, sim, policy, (0.0, 1.0), 1, 4)
+    assert (policy.params["dither"], score.mean) == (chosen, max(last, 1))

@@ -67,7 +67,7 @@ def _best_dither(
     returns = comparing.side_by_side(ledger, sim, policies, batches, episodes)
     with np.errstate(invalid="ignore"):  # Between infinite returns no gain is shown.
         gains = [Score.of(x - returns[0]) for x in returns]
-    chosen = int(np.argmax([gain.mean * comparing.shown(gain) for gain in gains]))
+    chosen = int(np.argmax([gain.mean if comparing.shown(gain) else 0 for gain in gains]))
     return policies[chosen], Score.of(returns[chosen])
 
 
