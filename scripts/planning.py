@@ -9,16 +9,22 @@ import study
 from rules import RULES
 from tasks import TASKS
 
+EPISODES = {"dispatch": 128, "tsp": 64}
+
 
 def planners(label: str, seeds: int, budgets: list[int], episodes: int, times: float) -> None:
+    """The policies are those of `peers.py`. Each gain is paired."""
     task, scoring = TASKS[label], jax.random.key(1000)
     env, steps = task.make(), round(task.budget * times)
-    trained = [rvfs.train(jax.random.key(seed), env, max_steps=steps).policy for seed in range(seeds)]
-    for name, policies in (("rule", [RULES[task.name](scoring, env, steps)[0]]), ("RVFS", trained)):
-        players = [policies, *([rvfs.lookahead(env, x, n) for x in policies] for n in budgets)]
-        scores = [[rvfs.evaluate(scoring, env, x, episodes) for x in same] for same in players]
-        error = max(score.stderr for same in scores for score in same)
-        study.print_row(label, name, *(study.spread(x.mean for x in same) for same in scores), f"{error:.2g}")
+    keys = [jax.random.split(jax.random.key(seed))[0] for seed in range(seeds)]
+    trained = [rvfs.train(key, env, max_steps=steps).policy for key in keys]
+    for name, policies in (("rule", [RULES[task.name](keys[0], env, steps)[0]]), ("RVFS", trained)):
+        gains = [
+            [rvfs.compare(scoring, env, rvfs.lookahead(env, x, n), x, episodes) for x in policies]
+            for n in budgets
+        ]
+        cells = [", ".join(f"{gain.mean:.2f} ± {gain.stderr:.2f}" for gain in same) for same in gains]
+        study.print_row(label, name, episodes, *cells)
 
 
 def never_worse(label: str, seeds: int, steps: int) -> None:
@@ -33,16 +39,16 @@ def never_worse(label: str, seeds: int, steps: int) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = study.options(__doc__, key_kind=False)
-    parser.add_argument("--only", choices=("dispatch", "tsp", "baselines"))
+    parser.add_argument("--only", choices=(*EPISODES, "baselines"))
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args(argv)
     warnings.simplefilter("ignore")
     if args.quick:
         return planners("dispatch", 1, [200], 8, 0.02)
-    study.print_row("Task", "Policy", "Alone", "100 steps", "1,000 steps", "s.e.", head=True)
-    for label in ("dispatch", "tsp"):
+    study.print_row("Task", "Policy", "Episodes", "At 100 steps", "At 1,000 steps", head=True)
+    for label, episodes in EPISODES.items():
         if args.only in (None, label):
-            planners(label, args.seeds, [100, 1000], 256, 1)
+            planners(label, args.seeds, [100, 1000], episodes, 1)
     if args.only in (None, "baselines"):
         study.print_row("Task", "Budget", "Seeds", "Returned as better", "Of those, worse", head=True)
         for label in ("lost-sales", "dispatch"):
