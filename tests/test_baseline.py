@@ -84,6 +84,12 @@ def test_the_best_rule_comes_back_and_can_be_stored(tmp_path):
         rvfs.train(KEY, Stopping(), SMALL, max_steps=5000, baseline=first, run_dir=tmp_path, resume=True)
 
 
+def test_a_budget_too_small_for_the_test_is_told_the_least_that_will_do():
+    short, enough = (rvfs.train(KEY, Stopping(), SMALL, max_steps=n, baseline=first) for n in (239, 240))
+    assert short.gain is None and "a budget of at least 240 steps" in short.message
+    assert enough.gain.episodes == 4
+
+
 def test_an_equal_policy_is_called_better_once_in_forty():
     sim, second = rvfs.Simulator.of(Stopping()), lambda obs, layer, legal: layer > 0
     pair = [baseline.checked(KEY, sim, x) for x in (second, first)]
@@ -137,6 +143,19 @@ def test_lookahead_makes_one_step_of_policy_iteration_within_its_steps():
     before = env.transitions
     jax.block_until_ready(planner(KEY, jnp.float32(0.2), 0))
     assert 90 < env.transitions - before <= 101
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda obs, layer, legal=None: 99, "out of range"),
+        (lambda obs, layer, legal=None: 1 + layer, "out of range"),  # only where the planner leads it
+        (lambda obs, layer, legal=None: 1 if layer else 0, "jnp.where"),
+    ],
+)
+def test_lookahead_refuses_a_bad_rule_when_it_is_made(rule, message):
+    with pytest.raises(ValueError, match=message):
+        rvfs.lookahead(Stopping(), rule)
 
 
 class Coin(Stopping):

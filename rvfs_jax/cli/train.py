@@ -38,7 +38,7 @@ class Options:
     continuing: bool = False
     """Run the task with no end, for the long-run mean reward of a step."""
     baseline: str | None = None
-    """A rule as file.py:name, or a run folder or policy file: start from it, and return nothing worse."""
+    """A rule as file.py:name, or a run folder or policy file: start from it, and keep it unless beaten."""
     env_arg: Assignments = dataclasses.field(default_factory=list)
     """Arguments of the environment."""
     seed: Count = 0

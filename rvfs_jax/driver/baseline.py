@@ -12,10 +12,10 @@ from jax import Array
 from rvfs_jax.checks import tracing
 from rvfs_jax.driver import comparing, drift
 from rvfs_jax.driver.base import Ledger
-from rvfs_jax.driver.scoring import Score, run_episodes
-from rvfs_jax.kernels.rollout import act
+from rvfs_jax.driver.scoring import Score, run_episodes, worst_breach
 from rvfs_jax.policies.base import as_policy, check_playable
 from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import Bundle
 
 _SHARE, _LEAST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 0.1, 4, 256, 1 << 16
 """The test takes this share of the steps. With no budget it plays at least the usual number of episodes."""
@@ -47,11 +47,8 @@ def _refuse(breach: Any, sim: Simulator) -> None:
 
 @jax.jit
 def _first_breach(key: Array, sim: Simulator, policy: Any) -> Array:
-    def one(key: Array) -> Array:
-        action = act(key, key, sim, policy, state := sim.init(key), np.int32(0))  # type: ignore[arg-type]
-        return sim.live(state) * sim.actions.breach(action, sim.legal(state), sim.bounds)
-
-    return jax.vmap(one)(jax.random.split(key, _STARTS)).max()
+    starts = jax.vmap(sim.init)(jax.random.split(key, _STARTS))
+    return worst_breach(key, sim, Bundle(policy), starts, np.zeros(_STARTS, np.int32))
 
 
 def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
@@ -98,10 +95,14 @@ def judge(ledger: Ledger, sim: Simulator, policy: Any, baseline: Any) -> Verdict
     return Verdict(improved=improved, baseline=list(Score.of(returns[1])), gain=list(gain), drifts=drifts)
 
 
-def text(verdict: Verdict | None) -> str:
-    if verdict is None or verdict["gain"] is None:
-        why = "the run did not finish" if verdict is None else "the budget paid for no test against it"
-        return f"The baseline is returned, since {why}."
+def text(verdict: Verdict | None, sim: Simulator) -> str:
+    if verdict is None:
+        return "The baseline is returned, since the run did not finish."
+    if verdict["gain"] is None:
+        least = round(2 * sim.round_up(_LEAST_EPISODES) * sim.horizon / _SHARE)
+        return (
+            f"The baseline is returned, since a test against it takes a budget of at least {least:,} steps."
+        )
     gain = Score(*verdict["gain"])
     figure = "{:.4g} (95% interval {:.4g} to {:.4g}, on {:,} paired episodes)".format(
         gain.mean, *gain.interval, gain.episodes

@@ -12,8 +12,8 @@ import scipy.special
 
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.compiling import Program
-from rvfs_jax.kernels.rollout import Episodes, play
-from rvfs_jax.protocol import Simulator
+from rvfs_jax.kernels.rollout import Episodes, act, play
+from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import Bundle, storable
 
 playing = Program(play, static_argnames=("batch", "kept"))
@@ -82,6 +82,19 @@ def pooled(first: Score, second: Score) -> Score:
     mean = first.mean + (second.mean - first.mean) * second.episodes / count
     squares = sum(n * ((n - 1) * error**2 + (own - mean) ** 2) for own, error, n in (first, second))
     return Score(mean, math.sqrt(squares / (count - 1) / count), count)
+
+
+@jax.jit
+def worst_breach(
+    key: jax.Array, sim: Simulator, policy: Bundle[Any], states: State, layers: Any
+) -> jax.Array:
+    """The largest `Actions.breach` of the policy's actions in these states. It takes no step."""
+
+    def one(key: jax.Array, state: State, layer: jax.Array) -> jax.Array:
+        action = act(key, key, sim, policy.value, state, layer)
+        return sim.live(state) * sim.actions.breach(action, sim.legal(state), sim.bounds)
+
+    return jax.vmap(one)(jax.random.split(key, len(layers)), states, layers).max(initial=0)
 
 
 def run_episodes(

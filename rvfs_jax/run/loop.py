@@ -451,7 +451,7 @@ class Run:
         verdict: Any = now.verdict or {}
         tested = {name: Score(*verdict[name]) if verdict.get(name) else None for name in ("baseline", "gain")}
         if self.baseline is not None:
-            message = f"{baseline.text(now.verdict)} {message}".strip()
+            message = f"{baseline.text(now.verdict, self.sim)} {message}".strip()
         own = score if self.baseline is not None else score or score_of(returned_round(now.rounds))
         if now.status and (said := chance.verdict(own, random)):
             first, message = [said], f"{said} {message}".strip()

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from rvfs_jax.callbacks import own_errors
-from rvfs_jax.checks import check_count, check_shapes, refuse_tracing
+from rvfs_jax.checks import check_count, check_shapes, refuse_tracing, tracing
 from rvfs_jax.driver import hidden
 from rvfs_jax.driver.base import Ledger
+from rvfs_jax.driver.scoring import worst_breach
 from rvfs_jax.policies.base import check_playable
 from rvfs_jax.policies.lookahead import Lookahead
 from rvfs_jax.protocol import Environment, Simulator
@@ -49,6 +50,10 @@ def lookahead(env: Environment, policy: Any, steps: int = 1000) -> Lookahead:
         raise ValueError("policy is a planner already. Give the policy or the rule that it plans for.")
     ledger, packed = Ledger(key, 1 << 30, 1 << 30), sim.for_training(key)
     states, layers = hidden.wander(ledger, packed)
+    with tracing("policy", "observation", jax.errors.JAXTypeError):
+        breach = worst_breach(key, packed, Bundle(policy), states, layers)
+    if breach == 2:
+        raise ValueError(f"policy chose an action out of range. {sim.action_range()}")
     if unseen := hidden.unseen_leaves(packed, states, layers):
         warnings.warn(_WARNING.format(f": it may not show state{unseen[0]}"), stacklevel=3)
     elif len(layers) and hidden.hides_state(ledger, packed, states, np.asarray(layers)):

@@ -38,12 +38,8 @@ class Result:
     memory_bytes: int = 0  # the most that the run's own arrays held between two steps
     random_score: Score | None = None  # of uniformly random legal actions; None if the budget was too small
     baseline_score: Score | None = None  # in the paired test, if there was a baseline and a budget to test it
-    gain: Score | None = (
-        None  # of the learnt policy over the baseline there; `gain.interval` is its 95% interval
-    )
-    improved: bool | None = (
-        None  # with a baseline: whether the gain was shown. If not, `policy` is the baseline.
-    )
+    gain: Score | None = None  # of the learnt policy over the baseline there, with its 95% `interval`
+    improved: bool | None = None  # whether that gain was shown. If not, `policy` is the baseline.
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""

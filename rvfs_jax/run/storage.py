@@ -232,7 +232,7 @@ def _rebuild(path: Path, stored: dict[str, Any], like: Any) -> Any:
         given = "" if like is None else f", which like={like!r:.80} does not supply"
         return ValueError(
             f"The policy in {path} holds your own {what}{given}. Code is not stored: pass the algorithm, "
-            "class, network or rule that it was trained with as load(path, like=...)."
+            "class, network or rule that it was trained with as load(path, like=...), and use its result."
         )
 
     holders = list(_holders(like))
