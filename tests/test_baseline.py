@@ -14,6 +14,7 @@ import rvfs_jax as rvfs
 from rvfs_jax.cli import main
 from rvfs_jax.driver import baseline
 from rvfs_jax.driver.base import Ledger
+from rvfs_jax.policies.lookahead import Lookahead
 from small_envs import Counted, Offers
 
 KEY, ENV = jax.random.key(0), Offers()
@@ -176,6 +177,32 @@ def test_lookahead_trusts_no_rollout_that_it_had_to_cut_short():
     for steps in (8, 30, 200):
         planner = rvfs.lookahead(env, lambda *seen: policy(*seen), steps)
         assert rvfs.evaluate(KEY, env, planner, 2).mean == pytest.approx(0.99)
+
+
+class Fork(Stopping):
+    """The first action picks a road, with no luck on it. The second road pays `bonus` at its end."""
+
+    horizon = 12
+
+    def init(self, key):
+        return jnp.int32(0), jnp.int32(0)
+
+    def step(self, key, state, action):
+        layer, road = state[0], jnp.where(state[0] == 0, action, state[1])
+        return (layer + 1, road), self.bonus * road * (layer == self.horizon - 1)
+
+    def is_terminal(self, state):
+        return jnp.bool_(False)
+
+
+@pytest.mark.parametrize("bonus", [-1.0, 1.0])
+def test_lookahead_checks_a_lead_that_rests_on_a_value_alone(monkeypatch, bonus):
+    """The values favour the second road, and are wrong if its bonus is a loss."""
+    monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: 1.0 * state[1] * (layer < 12))
+    planner = rvfs.lookahead(env := Counted(Fork(bonus)), lambda obs, layer, legal=None: 0, 100)
+    before = env.transitions
+    assert int(planner(KEY, env.init(KEY), 0)) == (bonus > 0)
+    assert env.transitions - before <= 100
 
 
 class Foretold(Stopping):

@@ -31,6 +31,9 @@ _TRIALS = 8
 _ERRORS = 1.5
 """A challenger must lead on fresh rollouts by this many standard errors, and by more if they are few."""
 
+_SURE = 3
+"""A lead of this many times its bar is not in doubt for luck, only for the values at which it was cut."""
+
 
 class _Leads(NamedTuple):
     """Of each candidate over the first, summed over trials."""
@@ -56,6 +59,10 @@ class _Leads(NamedTuple):
         variances = ratio(jnp.maximum(self.squares - self.sums * self.means, 0), self.trials - 1)
         luck = ratio(jnp.maximum(self.own[0, 0] - ratio(self.own[0, 1] ** 2, self.own[1, 1]), 0), self.trials)
         return (_ERRORS + 4 / self.trials) * jnp.sqrt(variances / self.trials) + jnp.sqrt(luck) / self.trials
+
+    def shown(self, times: float = 1) -> Array:
+        """Whether the second candidate passes so many times its bar."""
+        return (self.trials > 1) & (self.means[1] > times * self.bars[1])
 
 
 @jax.tree_util.register_dataclass
@@ -118,11 +125,13 @@ class Lookahead:
         return returns, reached - layer, ended | have_met(last)
 
     def _rollouts(
-        self, key: Array, state: State, layer: Array, actions: Array, steps: int, depth: int | None
+        self, key: Array, state: State, layer: Array, actions: Array, steps: int, depth: ArrayLike | None
     ) -> _Leads:
         """As many trials as the steps pay for. With no `depth`, only whole episodes count."""
         size, sim = len(actions), self.sim
-        wanted = jnp.int32(depth) if sim.endless else jnp.minimum(sim.horizon - layer, depth or sim.horizon)
+        wanted = jnp.int32(sim.horizon if depth is None else depth)
+        if not sim.endless:
+            wanted = jnp.minimum(sim.horizon - layer, wanted)
 
         def trial(carry: tuple[_Leads, Array, Array]) -> tuple[_Leads, Array, Array]:
             leads, spent, index = carry
@@ -141,6 +150,19 @@ class Lookahead:
             jnp.int32(0),
         )
         return jax.lax.while_loop(lambda carry: carry[1] + size <= steps, trial, first)[0]
+
+    def _wins(
+        self, key: Array, state: State, layer: Array, pair: Array, steps: int, depth: int | None
+    ) -> Array:
+        """Whether the second of two actions is shown to be the better."""
+        if self.sim.endless or depth is None or depth >= self.sim.horizon or steps < 8 * depth:
+            return self._rollouts(key, state, layer, pair, steps, depth).shown()
+        # A value errs alike in every trial. So once two trials agree, the rest of the steps go to depth.
+        (first, second), left = forks(key, 2), steps - 4 * depth
+        early = self._rollouts(first, state, layer, pair, 4 * depth, depth)
+        sure = early.shown(_SURE)
+        later = self._rollouts(second, state, layer, pair, left, jnp.where(sure, left // 2, depth))
+        return jnp.where(sure, later.means[1] > later.bars[1], jax.tree.map(jnp.add, early, later).shown())
 
     def __call__(self, key: Array, state: State, layer: ArrayLike | None = None) -> Array:
         sim, state = self.sim, as_arrays(state)
@@ -190,6 +212,5 @@ class Lookahead:
         # The best of many noisy means is too large, so the challenger is tried afresh against the policy.
         action, pair = own, jnp.stack([own, others[rows[0]]])
         if steps >= 2 * len(pair):
-            leads = self._rollouts(testing, state, layer, pair, steps, depth)
-            action = jnp.where((leads.trials > 1) & (leads.means[1] > leads.bars[1]), pair[1], own)
+            action = jnp.where(self._wins(testing, state, layer, pair, steps, depth), pair[1], own)
         return action if sim.action_points is None else sim.action_points[action]
