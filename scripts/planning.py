@@ -9,7 +9,7 @@ import study
 from rules import RULES
 from tasks import TASKS
 
-EPISODES = {"dispatch": 128, "tsp": 64}
+EPISODES = {"dispatch": 1024, "tsp": 64}
 
 
 def planners(label: str, seeds: int, budgets: list[int], episodes: int, times: float) -> None:
