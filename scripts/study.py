@@ -39,8 +39,10 @@ def hardware() -> str:
 
 
 def peak_gib() -> float:
-    """This process's largest resident memory so far. macOS counts it in bytes, Linux in KiB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+    """This process's largest resident memory so far. On Linux, `ru_maxrss` would include its parent's."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+    return int(Path("/proc/self/status").read_text("utf-8").partition("VmHWM:")[2].split()[0]) / 2**20
 
 
 def run(env: Any, seed: int, kind: str, *args: Any, **settings: Any) -> tuple[rvfs.Result, Row]:

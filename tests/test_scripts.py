@@ -49,10 +49,18 @@ def test_a_study_writes_its_table_and_plot(name, part, column, plots, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == plots
 
 
+def test_a_new_process_has_a_memory_peak_of_its_own():
+    study, held = importlib.import_module("study"), b"x" * 2**29
+    (fresh,) = study.in_new_processes(eval, [("__import__('study').peak_gib()",)])
+    assert 0 < fresh < study.peak_gib() - len(held) / 2**31
+
+
 def test_planning(capsys):
     importlib.import_module("planning").main(["--quick"])
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
-    assert [row[1] for row in rows] == ["rule", "RVFS"] and all(-25 < float(row[3]) < -10 for row in rows)
+    gains = {row[1]: [float(x) for x in row[3].split(" ± ")] for row in rows}
+    assert gains["rule"][0] > -3 * gains["rule"][1]
+    assert gains["RVFS"][0] > 0  # The policy is hardly trained.
 
 
 def test_scaling(tmp_path):
