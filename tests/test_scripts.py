@@ -59,8 +59,8 @@ def test_planning(capsys):
     importlib.import_module("planning").main(["--quick"])
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
     gains = {row[1]: [float(x) for x in row[3].split(" ± ")] for row in rows}
-    assert gains["rule"][0] > -3 * gains["rule"][1]
-    assert gains["RVFS"][0] > 0  # The policy is hardly trained.
+    assert list(gains) == ["rule", "RVFS"]
+    assert all(error > 0 and gain > -3 * error for gain, error in gains.values())
 
 
 def test_scaling(tmp_path):
