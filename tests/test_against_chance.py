@@ -131,11 +131,12 @@ def test_the_stream_learns_at_any_scale(name):
 def test_a_rare_large_loss_is_still_avoided():
     """The risky action pays 2 more, and costs 10 on average. Taken where it is right, it leaves -10.
 
-    Avoiding it slows all other learning, so at these steps seeds return 0.2 to 4.5.
+    Blind play that avoids it gets 2.5. Seeds return 5.8 with a deviation of 0.9, and a processor's rounding
+    changes a run as much as a seed does. At a third of these steps, one seed in eight is still below 0.
     """
     env, judge = scales.case("rare-loss")
-    result = rvfs.train(KEY, env, NARROW, max_steps=100_000)
-    assert rvfs.evaluate(KEY, judge, result.policy).mean > 0
+    results = [rvfs.train(jax.random.key(seed), env, NARROW, max_steps=300_000) for seed in range(2)]
+    assert np.mean([rvfs.evaluate(KEY, judge, x.policy).mean for x in results]) > 2.5
 
 
 def test_a_loss_is_cut_until_it_strikes_a_favoured_action():
