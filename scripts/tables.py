@@ -49,7 +49,7 @@ TABLES = {
     "long": [
         Task("`deep-sea`, N = 100", "deep-sea", 100, 0.9899, 5 * 100 * 101, 3),
         Task("`lock`, H = 500", "lock", 500, 0.95, seeds=3),
-        Task("`lock`, H = 1,000", "lock", 1000, 0.95, 2e6, seeds=2),
+        Task("`lock`, H = 1,000", "lock", 1000, 0.95, 2e6, seeds=3),
     ],
     "suite": [Task(name, name, target=0.98, seeds=3, relative=True) for name in SUITE],
     "neural": [
