@@ -10,6 +10,7 @@ from rules import RULES
 from tasks import TASKS
 
 EPISODES = {"dispatch": 1024, "tsp": 64}
+BUDGETS = [30, 100, 1000]
 
 
 def planners(label: str, seeds: int, budgets: list[int], episodes: int, times: float) -> None:
@@ -45,10 +46,10 @@ def main(argv: list[str] | None = None) -> None:
     warnings.simplefilter("ignore")
     if args.quick:
         return planners("dispatch", 1, [200], 8, 0.02)
-    study.print_row("Task", "Policy", "Episodes", "At 100 steps", "At 1,000 steps", head=True)
+    study.print_row("Task", "Policy", "Episodes", *(f"At {n:,} steps" for n in BUDGETS), head=True)
     for label, episodes in EPISODES.items():
         if args.only in (None, label):
-            planners(label, args.seeds, [100, 1000], episodes, 1)
+            planners(label, args.seeds, BUDGETS, episodes, 1)
     if args.only in (None, "baselines"):
         study.print_row("Task", "Budget", "Seeds", "Returned as better", "Of those, worse", head=True)
         for label in ("lost-sales", "dispatch"):

@@ -205,6 +205,35 @@ def test_lookahead_checks_a_lead_that_rests_on_a_value_alone(monkeypatch, bonus)
     assert env.transitions - before <= 100
 
 
+class Corridor(Stopping):
+    """Action 0 goes on, and the goal is 30 steps away. Action 1 waits, and shakes a needle by `bonus`."""
+
+    horizon = 40
+
+    def init(self, key):
+        return jnp.zeros(2, jnp.float32)
+
+    def step(self, key, state, action):
+        state += jnp.where(
+            action == 0, jnp.array([1, 0]), jnp.array([0, self.bonus * jax.random.normal(key)])
+        )
+        return state, 1.0 * (state[0] == 30)
+
+    def is_terminal(self, state):
+        return state[0] == 30
+
+
+@pytest.mark.parametrize(("steps", "luck"), [(10, 0.0), (60, 0.0), (60, 0.5)])
+def test_a_wrong_value_cannot_make_lookahead_put_off_the_goal(monkeypatch, steps, luck):
+    """The values fall along the way, so waiting always seems the better."""
+    monkeypatch.setattr(
+        Lookahead, "_value", lambda self, state, layer: (state[1] - state[0]) * (state[0] < 30)
+    )
+    env = Corridor(luck)
+    planner = rvfs.lookahead(env, lambda obs, layer, legal=None: 0, steps)
+    assert rvfs.evaluate(KEY, env, planner, 16).mean == 1
+
+
 class Foretold(Stopping):
     """The offers are drawn at the start, and only the first is shown."""
 

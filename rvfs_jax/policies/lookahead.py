@@ -35,19 +35,28 @@ _SURE = 3
 """A lead of this many times its bar is not in doubt for luck, only for the values at which it was cut."""
 
 
+class _Trial(NamedTuple):
+    """Each candidate, played on under one luck."""
+
+    returns: Array  # [K]
+    rewards: Array  # [K]: the returns without the values at which they were cut
+    length: Array
+    whole: Array  # nothing that follows can differ
+
+
 class _Leads(NamedTuple):
     """Of each candidate over the first, summed over trials."""
 
     trials: Array
     sums: Array  # [K]
     squares: Array  # [K]
+    earned: Array  # [K]: the part of the sums that is rewards
     own: Array  # [2, 2]: products of the first's return and its length
 
-    def add(self, returns: Array, length: Array, counts: Array) -> _Leads:
-        leads, own = jnp.where(counts, returns - returns[0], 0), counts * jnp.stack([returns[0], length])
-        return _Leads(
-            self.trials + counts, self.sums + leads, self.squares + leads**2, self.own + own[:, None] * own
-        )
+    def add(self, trial: _Trial, counts: Array) -> _Leads:
+        leads, earned = (jnp.where(counts, x - x[0], 0) for x in (trial.returns, trial.rewards))
+        own = counts * jnp.stack([trial.returns[0], trial.length.astype(jnp.float32)])
+        return jax.tree.map(jnp.add, self, _Leads(counts, leads, leads**2, earned, own[:, None] * own))
 
     @property
     def means(self) -> Array:
@@ -60,9 +69,21 @@ class _Leads(NamedTuple):
         luck = ratio(jnp.maximum(self.own[0, 0] - ratio(self.own[0, 1] ** 2, self.own[1, 1]), 0), self.trials)
         return (_ERRORS + 4 / self.trials) * jnp.sqrt(variances / self.trials) + jnp.sqrt(luck) / self.trials
 
-    def shown(self, times: float = 1) -> Array:
-        """Whether the second candidate passes so many times its bar."""
-        return (self.trials > 1) & (self.means[1] > times * self.bars[1])
+    def passes(self, times: float = 1) -> Array:
+        """Whether the second candidate leads by so many times its bar."""
+        return self.means[1] > times * self.bars[1]
+
+    @property
+    def holds(self) -> Array:
+        """Its lead passes the bar, and shows in the rewards too.
+
+        A value errs alike in every trial, so by itself it could favour the same detour at every step.
+        """
+        return self.passes() & (self.earned[1] > 0)
+
+    @property
+    def shown(self) -> Array:
+        return (self.trials > 1) & self.holds
 
 
 @jax.tree_util.register_dataclass
@@ -102,11 +123,8 @@ class Lookahead:
             else jnp.where(sim.live(state) & ((layer < sim.horizon) | sim.endless), value, 0)
         )
 
-    def _trial(self, key: Array, state: State, layer: Array, actions: Array, depth: Any) -> tuple[Array, ...]:
-        """Each action's return under one luck, to `depth` steps: that, its length, and whether it is whole.
-
-        Once all have come to one state, nothing that follows can differ.
-        """
+    def _trial(self, key: Array, state: State, layer: Array, actions: Array, depth: Any) -> _Trial:
+        """To `depth` steps, or until all have come to one state."""
         sim, streams, (first, rest) = self.sim, jnp.zeros(len(actions), jnp.int32), forks(key, 2)
         moved = draw_shared(first, sim, repeat(state, len(actions)), actions, streams)
         ahead, last, reached = jnp.zeros_like(moved.reward), moved.state, layer + 1
@@ -118,51 +136,46 @@ class Lookahead:
                 rest, sim, self.policy.value, last, streams, layers, discount=self._discount, until_met=True
             )
             ahead, last, reached = played.returns, played.last, played.layers
+        rewards = (moved.reward + self._discount * ahead).astype(jnp.float32)
         if (values := jax.vmap(self._value, (0, None))(last, reached)) is not None:
             ahead += self._discount ** (reached - layer - 1.0) * values
         ended = ((reached >= sim.horizon) | ~jax.vmap(sim.live)(last).any()) & (not sim.endless)
         returns = (moved.reward + self._discount * ahead).astype(jnp.float32)
-        return returns, reached - layer, ended | have_met(last)
+        return _Trial(returns, rewards, reached - layer, ended | have_met(last))
 
     def _rollouts(
-        self, key: Array, state: State, layer: Array, actions: Array, steps: int, depth: ArrayLike | None
+        self, key: Array, state: State, layer: Array, actions: Array, steps: int, depth: ArrayLike
     ) -> _Leads:
-        """As many trials as the steps pay for. With no `depth`, only whole episodes count."""
+        """As many trials as the steps pay for. One that they cut short of `depth` does not count."""
         size, sim = len(actions), self.sim
-        wanted = jnp.int32(sim.horizon if depth is None else depth)
+        wanted = jnp.int32(depth)
         if not sim.endless:
             wanted = jnp.minimum(sim.horizon - layer, wanted)
 
         def trial(carry: tuple[_Leads, Array, Array]) -> tuple[_Leads, Array, Array]:
             leads, spent, index = carry
             room = jnp.minimum(wanted, (steps - spent) // size)
-            returns, length, whole = self._trial(fork(key, index), state, layer, actions, room)
-            return (
-                leads.add(returns, length.astype(jnp.float32), (room == wanted) | whole),
-                spent + size * length,
-                index + 1,
-            )
+            played = self._trial(fork(key, index), state, layer, actions, room)
+            return leads.add(played, (room == wanted) | played.whole), spent + size * played.length, index + 1
 
         zeros = jnp.zeros(size, jnp.float32)
         first = (
-            _Leads(jnp.float32(0), zeros, zeros, jnp.zeros((2, 2), jnp.float32)),
+            _Leads(jnp.float32(0), zeros, zeros, zeros, jnp.zeros((2, 2), jnp.float32)),
             jnp.int32(0),
             jnp.int32(0),
         )
         return jax.lax.while_loop(lambda carry: carry[1] + size <= steps, trial, first)[0]
 
-    def _wins(
-        self, key: Array, state: State, layer: Array, pair: Array, steps: int, depth: int | None
-    ) -> Array:
+    def _wins(self, key: Array, state: State, layer: Array, pair: Array, steps: int, depth: int) -> Array:
         """Whether the second of two actions is shown to be the better."""
-        if self.sim.endless or depth is None or depth >= self.sim.horizon or steps < 8 * depth:
-            return self._rollouts(key, state, layer, pair, steps, depth).shown()
-        # A value errs alike in every trial. So once two trials agree, the rest of the steps go to depth.
+        if self.sim.endless or depth >= self.sim.horizon or steps < 8 * depth:
+            return self._rollouts(key, state, layer, pair, steps, depth).shown
+        # More trials would not mend a value's error. So once two agree, the rest of the steps go to depth.
         (first, second), left = forks(key, 2), steps - 4 * depth
         early = self._rollouts(first, state, layer, pair, 4 * depth, depth)
-        sure = early.shown(_SURE)
+        sure = (early.trials > 1) & early.passes(_SURE)
         later = self._rollouts(second, state, layer, pair, left, jnp.where(sure, left // 2, depth))
-        return jnp.where(sure, later.means[1] > later.bars[1], jax.tree.map(jnp.add, early, later).shown())
+        return jnp.where(sure, later.holds, jax.tree.map(jnp.add, early, later).shown)
 
     def __call__(self, key: Array, state: State, layer: ArrayLike | None = None) -> Array:
         sim, state = self.sim, as_arrays(state)
@@ -193,16 +206,16 @@ class Lookahead:
         )
         if trials:
             backups = jax.lax.map(
-                lambda key: self._trial(key, state, layer, others, None)[0],
+                lambda key: self._trial(key, state, layer, others, None).returns,
                 forks(shallow, trials),
                 batch_size=64,
             )
             order, steps = backups.mean(0), steps - trials * len(others)
         # With no end, both the depth and the number of trials must grow with the steps.
         cut = int(steps**0.75) if sim.endless else steps // (4 * _TRIALS)
-        depth = max(cut, 1) if valued or sim.endless else None
+        depth = max(cut, 1) if valued or sim.endless else sim.horizon
         race = int(_RACING * self.steps)
-        size = min(max(race // min(depth or sim.horizon, sim.horizon), 2 + 2 * (not trials)), len(others))
+        size = min(max(race // min(depth, sim.horizon), 2 + 2 * (not trials)), len(others))
         rows = jax.lax.top_k(jnp.where(allowed, order, -jnp.inf), size)[1]
         if race >= size > 1:
             leads = self._rollouts(racing, state, layer, others[rows], race, depth)
