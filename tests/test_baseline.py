@@ -199,16 +199,16 @@ class Fork(Stopping):
 def test_lookahead_checks_a_lead_that_rests_on_a_value_alone(monkeypatch, bonus):
     """The values favour the second road, and are wrong if its bonus is a loss."""
     monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: 1.0 * state[1] * (layer < 12))
-    planner = rvfs.lookahead(env := Counted(Fork(bonus)), lambda obs, layer, legal=None: 0, 100)
+    planner = rvfs.lookahead(env := Counted(Fork(bonus)), lambda obs, layer, legal=None: 0, 200)
     before = env.transitions
     assert int(planner(KEY, env.init(KEY), 0)) == (bonus > 0)
-    assert env.transitions - before <= 100
+    assert env.transitions - before <= 200
 
 
 class Corridor(Stopping):
-    """Action 0 goes on, and the goal is 30 steps away. Action 1 waits, and shakes a needle by `bonus`."""
+    """Action 0 goes on, and the goal is 60 steps away. Action 1 waits, and shakes a needle by `bonus`."""
 
-    horizon = 40
+    horizon = 80
 
     def init(self, key):
         return jnp.zeros(2, jnp.float32)
@@ -217,21 +217,45 @@ class Corridor(Stopping):
         state += jnp.where(
             action == 0, jnp.array([1, 0]), jnp.array([0, self.bonus * jax.random.normal(key)])
         )
-        return state, 1.0 * (state[0] == 30)
+        return state, 1.0 * (state[0] == 60)
 
     def is_terminal(self, state):
-        return state[0] == 30
+        return state[0] == 60
 
 
-@pytest.mark.parametrize(("steps", "luck"), [(10, 0.0), (60, 0.0), (60, 0.5)])
+@pytest.mark.parametrize(("steps", "luck"), [(90, 0.0), (200, 0.0), (200, 0.5)])
 def test_a_wrong_value_cannot_make_lookahead_put_off_the_goal(monkeypatch, steps, luck):
     """The values fall along the way, so waiting always seems the better."""
     monkeypatch.setattr(
-        Lookahead, "_value", lambda self, state, layer: (state[1] - state[0]) * (state[0] < 30)
+        Lookahead, "_value", lambda self, state, layer: (state[1] - state[0]) * (state[0] < 60)
     )
     env = Corridor(luck)
     planner = rvfs.lookahead(env, lambda obs, layer, legal=None: 0, steps)
     assert rvfs.evaluate(KEY, env, planner, 16).mean == 1
+
+
+class Debt(Stopping):
+    """Action 1 borrows 1 at the start, and pays back 2 six steps later."""
+
+    horizon = 20
+
+    def init(self, key):
+        return jnp.zeros(2, jnp.int32)
+
+    def step(self, key, state, action):
+        layer, owes = state[0], jnp.where(state[0] == 0, action, state[1])
+        return jnp.stack([layer + 1, owes]), owes * (1.0 * (layer == 0) - 2 * (layer == 6))
+
+    def is_terminal(self, state):
+        return jnp.bool_(False)
+
+
+@pytest.mark.parametrize("steps", [10, 24, 90])
+def test_few_steps_do_not_make_lookahead_short_sighted(monkeypatch, steps):
+    """The values know nothing of the debt."""
+    monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: jnp.float32(0))
+    env = Debt()
+    assert rvfs.lookahead(env, lambda obs, layer, legal=None: 0, steps)(KEY, env.init(KEY), 0) == 0
 
 
 class Foretold(Stopping):

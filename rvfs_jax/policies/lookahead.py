@@ -25,11 +25,15 @@ from rvfs_jax.pytrees import Bundle, repeat, select
 _SHALLOW, _RACING = 0.15, 0.45
 """Of the steps: backups of one step, for a policy with values; and rollouts that pick a challenger."""
 
-_TRIALS = 8
-"""A rollout that may be cut short is cut so that a challenger gets this many."""
+_TRIALS, _LEAST_DEPTH = 8, 8
+"""A rollout that may be cut short is cut so that a challenger gets this many, but at no less than this depth.
 
-_ERRORS = 1.5
-"""A challenger must lead on fresh rollouts by this many standard errors, and by more if they are few."""
+The policy learnt from returns of several steps, so a shorter rollout knows less than it does.
+"""
+
+_ERRORS, _FEW = 1.5, 16
+"""A challenger must lead on fresh rollouts by the first many standard errors, plus the second over their
+degrees of freedom. A few trials often agree by luck."""
 
 _SURE = 3
 """A lead of this many times its bar is not in doubt for luck, only for the values at which it was cut."""
@@ -67,7 +71,8 @@ class _Leads(NamedTuple):
         """What a mean must pass: its error, and one outcome of the size of luck that no trial met."""
         variances = ratio(jnp.maximum(self.squares - self.sums * self.means, 0), self.trials - 1)
         luck = ratio(jnp.maximum(self.own[0, 0] - ratio(self.own[0, 1] ** 2, self.own[1, 1]), 0), self.trials)
-        return (_ERRORS + 4 / self.trials) * jnp.sqrt(variances / self.trials) + jnp.sqrt(luck) / self.trials
+        errors = _ERRORS + _FEW / jnp.maximum(self.trials - 1, 1)
+        return errors * jnp.sqrt(variances / self.trials) + jnp.sqrt(luck) / self.trials
 
     def passes(self, times: float = 1) -> Array:
         """Whether the second candidate leads by so many times its bar."""
@@ -213,7 +218,7 @@ class Lookahead:
             order, steps = backups.mean(0), steps - trials * len(others)
         # With no end, both the depth and the number of trials must grow with the steps.
         cut = int(steps**0.75) if sim.endless else steps // (4 * _TRIALS)
-        depth = max(cut, 1) if valued or sim.endless else sim.horizon
+        depth = max(cut, _LEAST_DEPTH) if valued or sim.endless else sim.horizon
         race = int(_RACING * self.steps)
         size = min(max(race // min(depth, sim.horizon), 2 + 2 * (not trials)), len(others))
         rows = jax.lax.top_k(jnp.where(allowed, order, -jnp.inf), size)[1]
