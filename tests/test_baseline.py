@@ -179,6 +179,10 @@ def test_lookahead_trusts_no_rollout_that_it_had_to_cut_short():
         assert rvfs.evaluate(KEY, env, planner, 2).mean == pytest.approx(0.99)
 
 
+def zero(obs, layer, legal=None):
+    return 0
+
+
 class Fork(Stopping):
     """The first action picks a road, with no luck on it. The second road pays `bonus` at its end."""
 
@@ -199,7 +203,7 @@ class Fork(Stopping):
 def test_lookahead_checks_a_lead_that_rests_on_a_value_alone(monkeypatch, bonus):
     """The values favour the second road, and are wrong if its bonus is a loss."""
     monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: 1.0 * state[1] * (layer < 12))
-    planner = rvfs.lookahead(env := Counted(Fork(bonus)), lambda obs, layer, legal=None: 0, 200)
+    planner = rvfs.lookahead(env := Counted(Fork(bonus)), zero, 200)
     before = env.transitions
     assert int(planner(KEY, env.init(KEY), 0)) == (bonus > 0)
     assert env.transitions - before <= 200
@@ -230,24 +234,18 @@ def test_a_wrong_value_cannot_make_lookahead_put_off_the_goal(monkeypatch, steps
         Lookahead, "_value", lambda self, state, layer: (state[1] - state[0]) * (state[0] < 60)
     )
     env = Corridor(luck)
-    planner = rvfs.lookahead(env, lambda obs, layer, legal=None: 0, steps)
+    planner = rvfs.lookahead(env, zero, steps)
     assert rvfs.evaluate(KEY, env, planner, 16).mean == 1
 
 
-class Debt(Stopping):
+class Debt(Fork):
     """Action 1 borrows 1 at the start, and pays back 2 six steps later."""
 
     horizon = 20
 
-    def init(self, key):
-        return jnp.zeros(2, jnp.int32)
-
     def step(self, key, state, action):
-        layer, owes = state[0], jnp.where(state[0] == 0, action, state[1])
-        return jnp.stack([layer + 1, owes]), owes * (1.0 * (layer == 0) - 2 * (layer == 6))
-
-    def is_terminal(self, state):
-        return jnp.bool_(False)
+        layer, (after, _) = state[0], super().step(key, state, action)
+        return after, after[1] * (1.0 * (layer == 0) - 2 * (layer == 6))
 
 
 @pytest.mark.parametrize("steps", [10, 24, 90])
@@ -255,7 +253,7 @@ def test_few_steps_do_not_make_lookahead_short_sighted(monkeypatch, steps):
     """The values know nothing of the debt."""
     monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: jnp.float32(0))
     env = Debt()
-    assert rvfs.lookahead(env, lambda obs, layer, legal=None: 0, steps)(KEY, env.init(KEY), 0) == 0
+    assert rvfs.lookahead(env, zero, steps)(KEY, env.init(KEY), 0) == 0
 
 
 class Foretold(Stopping):
