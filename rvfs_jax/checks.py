@@ -58,6 +58,15 @@ def check_share(name: str, value: Any, usual: float) -> None:
         raise ValueError(f"{name} must be one number above 0 and at most 1, such as {usual}, not {value!r}.")
 
 
+def check_within(name: str, value: Any, most: float, usual: float) -> None:
+    """Raise unless `value` is from 0 to `most`. One that is traced is taken on trust."""
+    if isinstance(value, jax.core.Tracer) and not value.shape:
+        return
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
+        raise ValueError(f"{name} must be one number from 0 to {most:g}, such as {usual}, not {value!r}.")
+
+
 def check_epsilon(epsilon: Any) -> None:
     if not isinstance(epsilon, numbers.Real) or not 0 < float(epsilon) < 1:
         raise ValueError(f"epsilon is a share of the range of returns, between 0 and 1, not {epsilon!r}.")

@@ -72,11 +72,15 @@ def measure(scales: Scales, leaves: Array, rate: Array) -> Scales:
     }
 
 
-def _standard(scales: Scales, x: Array) -> Array:
+def _unit(scales: Scales) -> Array:
+    """Infinite for an entry that has never varied."""
     # Divided by its deviation alone, an entry that is nearly always 0 would drown the others.
     unit = jnp.maximum(jnp.sqrt(scales["variance"]), scales["span"] / 4)
-    unit = jnp.where((scales["high"] > scales["low"]) & (unit > 0), unit, jnp.inf)
-    return ((x.astype(jnp.float32) - scales["mean"]) / unit).clip(-8, 8)
+    return jnp.where((scales["high"] > scales["low"]) & (unit > 0), unit, jnp.inf)
+
+
+def _standard(scales: Scales, x: Array) -> Array:
+    return ((x.astype(jnp.float32) - scales["mean"]) / _unit(scales)).clip(-8, 8)
 
 
 def scaled(scales: Scales, leaf: Array) -> Array:
@@ -118,16 +122,25 @@ def follow_knots(knots: Array, leaves: Array, rate: Array) -> Array:
     return knots + rate * (jnp.sort(x.clip(-1e37, 1e37), 0)[1::3] - knots)
 
 
-def ranks(knots: Array, scales: Scales, leaf: Array) -> Array:
+def ranks(knots: Array, scales: Scales, leaf: Array, ramp: Array | None = None) -> Array:
     """What `encode` loses where a few readings are far from the rest, as a vector that may be empty.
 
     Each entry comes as its rank, which no heavy tail or sentinel can squeeze. A few integers whose range is
     too wide for a one-hot also come as the bits of a hash, in case they are ids.
+
+    Where quantiles coincide the rank jumps. With a `ramp` it rises over that share of the entry's scale.
     """
     if not knots.size:
         return jnp.zeros(0, jnp.float32)
     x, gaps = leaf.ravel().astype(jnp.float32), knots[1:] - knots[:-1]
-    passed = jnp.where(gaps > 0, ((x - knots[:-1]) / gaps).clip(0, 1), (1 + jnp.sign(x - knots[:-1])) / 2)
+    if ramp is None:
+        passed = jnp.where(gaps > 0, ((x - knots[:-1]) / gaps).clip(0, 1), (1 + jnp.sign(x - knots[:-1])) / 2)
+    else:
+        # A sentinel would inflate the deviation, so the scale is at most the quantile's own size, or 1.
+        middles = knots[:-1] + gaps / 2
+        units = _unit(scales) if _space(leaf) is None else _unit(scales).max()
+        least = ramp * jnp.minimum(units, jnp.maximum(jnp.abs(middles), 1))
+        passed = ((x - middles) / jnp.maximum(gaps, least) + 0.5).clip(0, 1)
     parts = [3 * (passed.mean(0) - 0.5)]
     if jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.size <= _MOST_IDS:
         bits = scramble(leaf.reshape(-1, 1).astype(jnp.uint32) + 1) >> jnp.arange(16, dtype=jnp.uint32) & 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -96,15 +96,6 @@ def repeat(tree: T, count: int) -> T:
 def select(mask: Any, new: T, old: T) -> T:
     """The rows of `new` that `mask [B]` marks, and the others from `old`."""
     return jax.tree.map(lambda a, b: jax.numpy.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
-
-
-def if_so(condition: Any, change: Callable[[T], T], tree: T) -> T:
-    """`change(tree)` if `condition` holds, else `tree`.
-
-    It is a loop, since XLA copies the arrays that pass through a `cond`. Work that does not depend on `tree`
-    is hoisted out of a loop, and is then always done.
-    """
-    return jax.lax.fori_loop(0, condition.astype("int32"), lambda _, tree: change(tree), tree)
 
 
 def stack(trees: Sequence[PyTree]) -> PyTree:

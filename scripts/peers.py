@@ -1,6 +1,7 @@
-"""RVFS beside its peers, at an equal budget of simulator steps.
+"""This library beside its peers, at an equal budget of simulator steps.
 
-Needs the extras `peers`, `pgx`, `jumanji`, `xminigrid`, `craftax`, `gymnax` and `mujoco`. Each run is added
+Needs the extras `peers`, `pgx`, `jumanji`, `xminigrid`, `craftax`, `gymnax` and `mujoco`, and for some
+tasks gymnasium-robotics. Each run is added
 to `peers.jsonl` in the output folder, and one that is already there is not run again.
 """
 
@@ -24,16 +25,16 @@ from rvfs_jax.run.timing import CompileClock
 from tasks import EVERY, QUICK, TASKS, Task
 
 Learn = Callable[[jax.Array], tuple[list[Any], Any]]
-"""From a key to one or more policies, and the simulator steps that they took, as a number or by phase."""
+"""From a key to one or more policies, and the simulator steps that they took, as a number or a `Result`."""
 
 
 def ours(env: Any, task: Task, **switches: bool) -> Learn:
-    algorithm = rvfs.Stream(**switches) if switches else rvfs.RVFS()
+    algorithm = rvfs.Stream(num_envs=task.num_envs, **switches) if switches or task.num_envs else rvfs.RVFS()
 
     def learn(key: jax.Array) -> tuple[list[Any], Any]:
         baseline = RULES[task.name](key, env, task.budget)[0] if task.from_rule else None
         result = rvfs.train(key, env, algorithm, max_steps=task.budget, baseline=baseline)
-        return [result.policy], result.steps_by_phase
+        return [result.policy], result
 
     return learn
 
@@ -75,7 +76,7 @@ def rule(env: Any, task: Task) -> Learn | None:
 
 
 LEARNERS: dict[str, Callable[[Any, Task], Learn | None]] = {
-    "RVFS": ours,
+    "rvfs-jax": ours,
     **{
         name: functools.partial(peer, *name.partition("-")[::2])
         for name in (
@@ -120,7 +121,8 @@ def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
             "warm_seconds": time.perf_counter() - began - compiling.seconds,
             "peak_gib": study.peak_gib(),
         }
-        phases = steps if isinstance(steps, dict) else {"all": steps}
+        own = isinstance(steps, rvfs.Result)
+        phases = steps.steps_by_phase if own else {"all": steps}
         score = (
             found
             if isinstance(found, rvfs.Score)
@@ -131,6 +133,7 @@ def scored(task: Task, method: str) -> Callable[[jax.Array], study.Row] | None:
             "stderr": score.stderr,
             "steps": sum(phases.values()),
             "search_steps": phases.get("search", 0),
+            "calls": steps.simulator_calls if own else None,
             **times,
         }
 
@@ -157,7 +160,7 @@ def plot(rows: list[study.Row], path: Path) -> None:
         by_method = study.groups(same, "method")
         for place, ((method,), runs) in enumerate(by_method.items()):
             returns = [row["return"] for row in runs]
-            panel.barh(place, np.mean(returns), 0.7, color="#2a6fb0" if method == "RVFS" else "0.72")
+            panel.barh(place, np.mean(returns), 0.7, color="#2a6fb0" if method == "rvfs-jax" else "0.72")
             panel.plot(returns, [place] * len(runs), "o", color="0.15", markersize=3)
         panel.set_yticks(range(len(by_method)), [method for (method,) in by_method])
         panel.set(title=f"{task}, {budget:,} steps", xlabel="return", ylim=(len(by_method) - 0.4, -0.6))
@@ -185,7 +188,9 @@ def main(argv: list[str] | None = None) -> None:
         list((measure(*w) for w in work) if args.quick else study.in_new_processes(measure, work, args.jobs))
     found = study.groups(stored(path), "task", "budget", "method")
     table = [found[cell] for cell in cells if cell in found]
-    study.print_row("Task", "Method", "Seeds", "Return", "s.e.", "Simulator steps", "Warm seconds", head=True)
+    study.print_row(
+        "Task", "Method", "Seeds", "Return", "s.e.", "Simulator steps", "Calls", "Warm seconds", head=True
+    )
     for rows in table:
         study.print_row(
             rows[0]["task"],
@@ -194,6 +199,7 @@ def main(argv: list[str] | None = None) -> None:
             study.spread(row["return"] for row in rows),
             f"{max(row['stderr'] for row in rows):.2g}",
             study.spread((row["steps"] for row in rows), ",.0f"),
+            study.spread((row["calls"] for row in rows), ",.0f") if rows[0].get("calls") else "",
             f"{np.mean([row['warm_seconds'] for row in rows]):.1f}",
         )
     if table:

@@ -6,6 +6,7 @@ cold     the command on `lock`, H = 100, with no compilation cache
 breakout warm time until PPO's final score is reached, beside PPO's whole run
 tenfold  time and memory for ten times the draws or episodes
 devices  four devices against one
+sharing  two CPU devices on a core each against one, on a wide batch of the stream
 seeds    8 seeds in one command against 8 commands, with the compilation cache cold and warm
 host     MiniGrid and Pong through their adapter, beside their bare `step`
 study    `rvfs scale` of 4 points and 8 seeds against 32 commands, with the compilation cache cold
@@ -223,6 +224,29 @@ def devices(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def on_cores(count: int, quick: bool) -> study.Row:
+    """Warm iterations of the stream with 1,024 environments, on this many cores and as many CPU devices."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    env, steps = rvfs_envs.make("rooms", all_doors=True), 200_000 if quick else 3_000_000
+    result = rvfs.train(jax.random.key(0), env, rvfs.Stream(num_envs=1024), max_steps=steps, devices=count)
+    return {
+        "devices": count,
+        "seconds": result.seconds - result.compile_seconds,
+        "steps": result.simulator_steps,
+    }
+
+
+def sharing(args: argparse.Namespace) -> list[study.Row]:
+    flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
+    with mock.patch.dict(os.environ, {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}):
+        one, two = study.in_new_processes(on_cores, [(count, args.quick) for count in (1, 2)])
+    ratio = one["seconds"] / two["seconds"]
+    print(
+        f"One device takes {one['seconds']:.1f} s, and two take {two['seconds']:.1f} s: {ratio:.2f} times as fast"
+    )
+    return [one, two]
+
+
 def timed(cache: Path, *words: Any) -> float:
     """The seconds of one command, with this folder as its compilation cache."""
     began, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
@@ -376,7 +400,7 @@ def one_study(args: argparse.Namespace) -> list[study.Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    every = kernels, rate, cold, breakout, tenfold, devices, seeds, host, loop, many
+    every = kernels, rate, cold, breakout, tenfold, devices, sharing, seeds, host, loop, many
     parts = {part.__name__: part for part in every}
     parts["study"] = one_study
     parser = study.options(__doc__, parts)

@@ -20,14 +20,17 @@ class Task(NamedTuple):
     reward_scale: float = 1.0  # for the peers on grids, which need rewards of about 1
     steps: int | None = None  # of each run that is scored, where the task has no end
     from_rule: bool = False  # RVFS gets the field's rule as its baseline
+    num_envs: int | None = None  # the stream's, where it is not left to choose
 
     def make(self) -> Any:
         return rvfs_envs.make(self.name, self.horizon, **self.args)
 
     def score(self, key: jax.Array, env: Any, policy: Any) -> rvfs.Score:
-        env = Solved(env) if self.kind == "window" else env
+        env = Solved(env) if self.kind in ("window", "goal") else env
         env = policy.remembering(env) if hasattr(policy, "remembering") else env
-        return rvfs.evaluate(key, env, policy, self.episodes, steps=self.steps)
+        score = rvfs.evaluate(key, env, policy, self.episodes, steps=self.steps)
+        # A goal may pay at each step at which it is held.
+        return rvfs.Score.of(score.returns > 0) if self.kind == "goal" else score
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,6 +65,7 @@ TASKS = {
     "breakout": Task("pgx:minatar-breakout", 1000, 1_000_000, "grid", episodes=256),
     "asterix": Task("pgx:minatar-asterix", 1000, 1_000_000, "grid", episodes=256),
     "space-invaders": Task("pgx:minatar-space_invaders", 1000, 1_000_000, "grid", episodes=256),
+    "seaquest": Task("pgx:minatar-seaquest", 1000, 1_000_000, "grid", episodes=256),
     "2048": Task("pgx:2048", 1500, 2_000_000, "grid", episodes=256, reward_scale=0.01),
     "snake": Task("jumanji:Snake-v1", 500, 2_000_000, "grid", episodes=256),
     "craftax": Task("craftax:Craftax-Classic-Symbolic-v1", 1000, 1_000_000, "crafting", episodes=256),
@@ -74,10 +78,21 @@ TASKS |= {
     "tsp": Task("jumanji:TSP-v1", None, 2_000_000, "vector", episodes=4000),
     "dispatch": Task("dispatch", None, 1_000_000, "vector", episodes=20_000),
     "criss-cross": Task("criss-cross", None, 2_000_000, "endless", episodes=256, steps=40_000),
-    "criss-cross-heavy": Task("criss-cross", None, 2_000_000, "endless", HEAVY, episodes=128, steps=100_000),
+    "criss-cross-heavy": Task("criss-cross", None, 4_000_000, "endless", HEAVY, episodes=128, steps=100_000),
 }
 TASKS["criss-cross-from-rule"] = TASKS["criss-cross-heavy"]._replace(budget=20_000_000, from_rule=True)
 TASKS["lost-sales-from-rule"] = TASKS["lost-sales"]._replace(from_rule=True)
+CONTROL = Path(__file__).with_name("control.py")
+TASKS |= {
+    "car": Task(f"{CONTROL}:car", None, 300_000, "physics"),
+    "s-maze": Task(f"{CONTROL}:maze", None, 300_000, "goal"),
+    "s-maze-with-cost": Task(f"{CONTROL}:maze_with_cost", None, 300_000, "goal"),
+    "raft": Task("raft", None, 3_000_000, "physics"),
+    "doorkey-16x16-wide": TASKS["doorkey-16x16"]._replace(num_envs=512),
+    "blocked-unlock-pickup-wide": TASKS["blocked-unlock-pickup"]._replace(num_envs=512),
+    "rooms-wide": TASKS["rooms-all-doors"]._replace(budget=20_000_000, num_envs=4096),
+}
+ROBOTS, ONE_GOAL = "gymnasium:gymnasium_robotics:", {"continuing_task": False}
 ON_THE_HOST = {
     **{
         name.lower(): Task(f"gymnasium:{name}-v5", None, 1_000_000, "control", episodes=30)
@@ -85,6 +100,10 @@ ON_THE_HOST = {
     },
     "key-corridor": Task("gymnasium:MiniGrid-KeyCorridorS3R3-v0", 270, 2_000_000, "window", episodes=400),
     "multi-room": Task("gymnasium:MiniGrid-MultiRoom-N4-S5-v1", 80, 1_000_000, "window", episodes=400),
+    "point-maze": Task(f"{ROBOTS}PointMaze_Large-v3", None, 3_000_000, "goal", ONE_GOAL, episodes=100),
+    "ant-maze": Task(f"{ROBOTS}AntMaze_UMaze-v5", None, 5_000_000, "goal", ONE_GOAL, episodes=50),
+    "hammer": Task(f"{ROBOTS}AdroitHandHammerSparse-v1", None, 3_000_000, "goal", episodes=100),
+    "door": Task(f"{ROBOTS}AdroitHandDoorSparse-v1", None, 3_000_000, "goal", episodes=100),
     "montezuma": Task("gymnasium:ALE/MontezumaRevenge-v5", 1000, 5_000_000, "vector", MEMORY, episodes=8),
 }
 TRAPS = {

@@ -13,7 +13,7 @@ import rvfs_envs
 import rvfs_jax as rvfs
 from rvfs_jax.actions import Actions
 from rvfs_jax.kernels import sampling
-from rvfs_jax.learners.stream import walk
+from rvfs_jax.learners.stream import collect
 from small_envs import Counted
 
 KEY = jax.random.key(0)
@@ -170,10 +170,10 @@ def test_a_search_finds_what_chance_would_once_in_millions(real):
     assert rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: path.actions[layer], 2).mean == 1
 
 
-def test_a_rival_changes_one_part_and_weighs_each_choice_by_its_chance():
+def test_a_counterfactual_changes_one_part_and_weighs_each_choice_by_its_chance():
     kind, picked = Actions.of((3, 2, 2)), jnp.array([1, 0, 1], jnp.int32)
     law = sampling.law_of(kind, jnp.array([0.5, 2, -1, 0, 1, 0, 0]), jnp.arange(7) != 5)
-    others, flags, weights, had = jax.vmap(lambda x: walk._rival(kind, law, picked, x))(
+    others, (flags, weights, had, _) = jax.vmap(lambda x: collect.counterfactual(kind, law, picked, x))(
         sampling.noise(KEY, kind, 20_000)
     )
     assert ((others != picked).sum(1) == 1).all()

@@ -16,6 +16,7 @@ from rvfs_jax.auto import Race
 from rvfs_jax.cli import main
 from rvfs_jax.driver import chance
 from rvfs_jax.driver.base import Info, Ledger, Status
+from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.learners.stream.units import Moments
 
 KEY, NARROW = jax.random.key(0), rvfs.Stream(search=False, hidden=32)
@@ -140,11 +141,11 @@ def test_a_rare_large_loss_is_still_avoided():
 
 
 def test_a_loss_is_cut_until_it_strikes_a_favoured_action():
-    surprises = jnp.array([1.0] * 99 + [-1e4])
-    moments, cut = Moments.zeros().bound(surprises, jnp.ones(100))
+    surprises, every = jnp.array([1.0] * 99 + [-1e4]), jnp.ones(100, bool)
+    moments, cut = Moments.zeros()._replace(batches=1.0).bound(surprises, jnp.ones(100), every, Devices())
     assert cut[-1] == pytest.approx(-30, rel=0.01)
     for expected in (-3000, -1e4):
-        moments, cut = moments.bound(surprises, jnp.full(100, 2.0))
+        moments, cut = moments.bound(surprises, jnp.full(100, 2.0), every, Devices())
         assert cut[-1] == pytest.approx(expected, rel=0.01)
 
 

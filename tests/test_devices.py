@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,9 +18,11 @@ import jax
 import numpy as np
 import pytest
 
+import rvfs_envs
 import rvfs_jax as rvfs
 from rvfs_jax.cli import algorithms, main
-from rvfs_jax.run.devices import choose
+from rvfs_jax.protocol import Fault
+from rvfs_jax.run.devices import choose, mesh_of
 from toy_algorithm import Bandits, HillClimb, assert_same_run
 
 
@@ -70,6 +73,20 @@ class Counted(Bandits):
         return layer + jax.random.uniform(jax.random.fold_in(key, 1), (), np.float32) / 10, reward
 
 
+def assert_only_small_arrays_cross(key):
+    """A wide run on four devices learns from its searches, and no device sends another its states."""
+    env, stream = rvfs_envs.make("rooms", 40, rooms=3), rvfs.Stream(num_envs=256, hidden=32)
+    result = rvfs.train(key, env, stream, max_steps=200_000, devices=4)
+    assert result.rounds[-1]["paths"] > 4 and result.rounds[-1]["return_mean"] > 0.8
+    sim = rvfs.Simulator.of(env).for_training(key, mesh_of(jax.devices()))
+    learner = stream.learner(sim, stream.configure(key, sim, 200_000, 1 << 30))
+    program = jax.make_jaxpr(learner.step)(key, jax.eval_shape(learner.init, key))
+    crossing = re.findall(r"\[([\d,]*)\] = (psum|pmax|pmin|all_\w+|ppermute)", str(program))
+    shapes = {x.shape for x in jax.tree.leaves(result.policy.params)} | {(2,), (Fault.SHOWN + 1,)}
+    assert {name for _, name in crossing} == {"psum", "pmax", "pmin"}
+    assert {tuple(map(int, filter(None, shape.split(",")))) for shape, _ in crossing} <= shapes
+
+
 def on_four_devices(folder):
     key, env, algorithm = jax.random.key(0), Counted(), rvfs.RVFS(rvfs.values.Nearest())
     fetch = jax.device_get
@@ -87,6 +104,7 @@ def on_four_devices(folder):
     stream = rvfs.train(key, env, rvfs.RVFS(schedule="stream"), max_steps=2000, devices=4)
     jax.effects_barrier()
     assert dict.fromkeys(range(4), stream.simulator_steps / 4) == DRAWS
+    assert_only_small_arrays_cross(key)
     elsewhere = jax.device_put(np.float32(1.05), jax.devices()[2])
     score = rvfs.evaluate(key, env, result.policy, episodes=100)
     climbs = [rvfs.train(key, Bandits(), HillClimb(), devices=devices) for devices in (None, 4)]
@@ -142,6 +160,9 @@ def as_one_of_two(port, rank):
     assert main([*argv, "--seed", "1"]) == 2
     assert main(argv) == 0
     assert main([*argv, "--out", "unbroken"]) == 0
+    stream = rvfs.Stream(hidden=8)  # Its shards lie in both processes, and one of them stores all.
+    result = rvfs.train(jax.random.key(0), Bandits(), stream, max_steps=20_000, run_dir="stream")
+    assert result.devices == 2 and abs(result.score.mean - 3) < 5 * result.score.stderr
 
 
 def test_two_processes_stop_and_resume_together(tmp_path):

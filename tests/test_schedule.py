@@ -111,7 +111,7 @@ class Scripted:
         return blank | {"pilot": {"exact": False, "hidden": False}, "attempts": [{"spent": 0}]}
 
     def step(self, state, ledger, sim, baseline=None):
-        ledger.spend(self.name, min(10_000, ledger.remaining))
+        ledger.spend(self.name, min(10_000, ledger.remaining), calls=1)
         state["attempts"][0]["spent"] += 10_000
         done = state["attempts"][0]["spent"] // 10_000 == self.converges_at
         state["best"] = {"score": [self.mean, 0.01, 100], "issue": "" if done else self.issue}

@@ -87,7 +87,7 @@ def test_a_profiler_trace_is_written(tmp_path):
 def test_peers(tmp_path):
     pytest.importorskip("mctx")
     peers = importlib.import_module("peers")
-    methods = ["RVFS", "PQN", "PPO", "MuZero", "search", "search-told"]
+    methods = ["rvfs-jax", "PQN", "PPO", "MuZero", "search", "search-told"]
     peers.main(["--quick", "--out", str(tmp_path), "--methods", *methods])
     rows = {row["method"]: row for row in peers.stored(tmp_path / "peers.jsonl")}
     assert list(rows) == methods and (tmp_path / "peers.png").exists()
@@ -95,6 +95,11 @@ def test_peers(tmp_path):
     # Two layers of two actions: with the state or a tree the lock opens, and a table of noise only guesses.
     assert rows["search-told"]["return"] == rows["MuZero"]["return"] == 1
     assert rows["search"]["return"] < 0.9
+
+
+def test_the_gpu_command_counts_the_calls_of_both(tmp_path):
+    ours, ppo = run("gpu", tmp_path)
+    assert int(ppo["calls"]) == int(ppo["steps"]) // 64 and 0 < int(ours["calls"]) < int(ours["steps"]) / 16
 
 
 def test_scales(capsys):

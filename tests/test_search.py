@@ -144,7 +144,7 @@ def test_a_guide_makes_a_path_cheaper():
 def test_no_action_seems_tried_because_its_state_was_met():
     met = Coordinates(jnp.arange(1, 9, dtype=jnp.uint32)[:, None], jnp.zeros((8, 0)))
     start = Coordinates.of(jnp.int32(0))
-    novelty, names, _ = Novelty.around(start).meet(met, start, jnp.ones(8, bool))
+    novelty, names, _ = Novelty.around(start).meet(met, met.real, jnp.ones(8, bool))
     assert not novelty.tries(names[:, None], jnp.arange(40)).any()
 
 
@@ -178,7 +178,7 @@ def test_wide_integers_and_infinite_starts_tell_states_apart():
         ]
         met = jax.tree.map(lambda *x: jnp.stack(x), *map(Coordinates.of, states))
         start = Coordinates.of(states[0])
-        assert len(set(Novelty.around(start).meet(met, start, jnp.ones(4, bool))[1].tolist())) == 4
+        assert len(set(Novelty.around(start).meet(met, met.real, jnp.ones(4, bool))[1].tolist())) == 4
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,9 @@ def test_a_stored_policy_still_gives_its_points():
     np.testing.assert_array_equal(actions[:, 0], 4 * regenerate.ACTIONS[0] - 2)
 
 
-@pytest.mark.parametrize("name", regenerate.KINDS)
+@pytest.mark.parametrize("name", [*(f"policy-v4/{x}" for x in regenerate.KINDS), "policy-v5/smooth"])
 def test_a_stored_policy_of_each_kind_of_action_still_acts_the_same(name):
-    path = regenerate.HERE / "policy-v4" / name
+    path = regenerate.HERE / name
     seen, actions = json.loads(path.with_suffix(".json").read_text())
     policy = rvfs.load(path.with_suffix(".safetensors"))
     np.testing.assert_allclose(jax.vmap(policy, (0, None))(np.array(seen), 0), actions, atol=1e-3)

@@ -17,7 +17,6 @@ from rvfs_jax.cli import main
 from rvfs_jax.driver import comparing
 from rvfs_jax.driver.base import Ledger
 from rvfs_jax.driver.stream import Periods, _best_dither
-from rvfs_jax.learners.stream.effort import Effort
 from rvfs_jax.policies import trunk
 from small_envs import Counted, Offers, Tree, Wrapper
 
@@ -44,7 +43,7 @@ def test_a_whole_run_works_under_jit_and_vmap_at_any_scale_of_reward():
     policies, infos = traced.lower().compile()(jax.random.split(KEY, 2), scales)
     steps = infos.simulator_steps.sum(1)
     assert (steps <= BUDGET).all() and (steps > BUDGET - 2048).all() and not infos.fault.any()
-    assert infos.searches.sum(1).all() and ((steps - infos.search_steps.sum(1)) % 1024 == 0).all()
+    assert infos.searches.sum(1).all() and (infos.simulator_steps == 32 * infos.simulator_calls).all()
     assert not infos.fault_layer.any()
     for seed in range(2):
         score = rvfs.evaluate(KEY, Offers(), jax.tree.map(lambda x, i=seed: x[i], policies), 4000)
@@ -157,9 +156,9 @@ def test_resets_reach_a_far_goal_past_a_bet_and_without_them_the_bet_is_taken():
     assert alone < 0.25 and none == 0
 
 
-def test_a_dense_reward_is_hardly_searched_and_twins_cancel_its_luck():
+def test_a_dense_reward_is_searched_less_and_pairs_cancel_its_noise():
     mean, share = learnt(rvfs_envs.make("lost-sales"), rvfs.Stream(), 200_000)
-    assert mean > -7.186 and 0 < share < 0.04  # the best base-stock rule's return
+    assert mean > -7.186 and 0 < share < 0.15  # the best base-stock rule's return
 
 
 def test_no_path_is_found_where_every_episode_costs_the_same():
@@ -302,11 +301,12 @@ def test_a_grid_is_learnt_and_an_accelerator_reads_it_alike(monkeypatch):
     assert "stablehlo.convolution" in program(KEY).mlir_module()
 
 
-def test_a_policy_that_stops_at_once_is_in_need_of_paths():
-    """Exercising the put at once is a local optimum whose returns differ, so ties alone would miss it."""
-    returns, whole = jnp.arange(1.0, 65), jnp.ones(64, bool)
-    needs = [float(Effort.begin().walked(returns, whole, jnp.arange(64) < count).need) for count in (0, 48)]
-    assert needs == pytest.approx([0, 0.75])
+def test_a_policy_that_stops_at_once_gets_past_it():
+    """Exercising the put at once pays 4, and is a local optimum whose returns differ."""
+    env = rvfs_envs.make("put")
+    learner = rvfs.learner(env, rvfs.Stream(), max_steps=300_000)
+    score = rvfs.evaluate(KEY, env, learner.policy(jax.jit(run)(learner, KEY)[0]), 20_000)
+    assert score.mean > 4 + 4 * score.stderr
 
 
 def test_a_raised_budget_gives_a_tiny_stream_its_usual_sizes():

@@ -19,6 +19,7 @@ from rvfs_envs.lock import lock
 from rvfs_envs.lost_sales import lost_sales
 from rvfs_envs.maze import maze
 from rvfs_envs.put import put
+from rvfs_envs.raft import raft
 from rvfs_envs.random_mdp import low_rank_mdp, random_mdp
 from rvfs_envs.replenish import replenish
 from rvfs_envs.rooms import rooms
@@ -32,6 +33,7 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "maze": maze,
     "walkers": walkers,
     "rooms": rooms,
+    "raft": raft,
     "lost-sales": lost_sales,
     "put": put,
     "knapsack": knapsack,

@@ -8,14 +8,17 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from rvfs_jax.checks import check_choice, check_count, check_epsilon, check_share
+from rvfs_jax.checks import check_choice, check_count, check_epsilon, check_share, check_within
 from rvfs_jax.driver.base import Info, Ledger, Outcome
 from rvfs_jax.driver.stream import Periods
-from rvfs_jax.kernels.search import Sees
+from rvfs_jax.kernels.beam import MOST_ROWS, Sees
 from rvfs_jax.learners import stream
+from rvfs_jax.learners.stream.config import MOST_SEARCH_SHARE
+from rvfs_jax.policies.base import MOST_TEMPERATURE
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle
 
@@ -25,7 +28,7 @@ class Stream:
     """Search for paths, and train one actor for all layers on them and on its own returns.
 
     It suits simulators in which no state is met twice. `RVFS(schedule="stream")` is `Stream()`. A setting
-    left at None is chosen. For `rvfs.learner`, `learning_rate` and `discount` may be traced.
+    left at None is chosen. For `rvfs.learner`, `learning_rate`, `discount` and `temperature` may be traced.
 
     Args:
         network: a flax linen module from one observation to a vector of features. It gets your own pytree,
@@ -33,12 +36,22 @@ class Stream:
         hidden: the width of the stream's hidden layers; by default 128.
         optimizer: an optax optimiser in place of Muon. An instance is used as it is. A function such as
             `optax.adam` is given `learning_rate`, which falls to 0 over the run.
-        learning_rate: the stream's at the start of a run; by default 6e-3, and less for a budget over 2e6.
-        discount: the stream's; by default 1, or 0.99 past a horizon of 100. A score is never discounted.
-        num_envs: the stream's episodes under way at once, rounded up to an even number.
+        learning_rate: the stream's at the start of a run; by default 6e-3, and less in a run of over 8,000
+            gradient steps.
+        discount: the stream's; by default 1, or past a horizon of 100 at least 0.99, and more where the
+            reward of paths is far. A score is never discounted.
+        num_envs: the stream's rows in one call of the simulator, rounded up to an even number on each
+            device. Searches borrow some of them.
         search: False never searches. By default the run decides how much to.
+        search_share: the share of the steps that searches get, from 0 to 0.75. By default it is up to a half
+            while the policy has stalled, and falls to 0 over the run.
+        beam: the rows of one search, which must fit in a device's `num_envs`; by default 32, or 64 from 256.
+        hold: the steps for which a search repeats an action. By default it tries 1, 4 and 16, and favours
+            those that find paths.
+        temperature: the returned policy's noise. 0 is the likeliest action or the mean, and 1 is the noise of
+            training. By default it is chosen on fresh episodes.
         sees: "observation" forbids the search to read the simulator's state, which by default it does.
-        shared_key: False gives every walker starts and keys of its own. With `search=False` too, the run
+        shared_key: False gives every environment starts and keys of its own. With `search=False` too, the run
             learns without resets.
         core_size: the most steps of paths to keep.
         epsilon: with no budget, a rise in the return of a quarter of this share counts as none.
@@ -57,6 +70,10 @@ class Stream:
     core_size: int | None = None
     epsilon: float = 0.02
     curve_points: int | None = None
+    search_share: float | None = None
+    beam: int | None = None
+    hold: int | None = None
+    temperature: float | None = None
 
     takes_any_task: ClassVar[bool] = True
 
@@ -90,13 +107,30 @@ class Stream:
         for name, usual in (("learning_rate", 1e-3), ("discount", 0.99)):
             if getattr(self, name) is not None:
                 check_share(name, getattr(self, name), usual)
-        for name, most, count in (("hidden", 1 << 14, 256), ("num_envs", 1 << 22, 256)):
+        for name in ("hidden", "num_envs", "beam", "hold", "search_share"):
             if isinstance(getattr(self, name), jax.core.Tracer):
                 raise ValueError(
                     f"{name} sets the shapes of arrays, so it cannot be traced. Loop over its values."
                 )
+        counts = {
+            "hidden": (1 << 14, 256),
+            "num_envs": (1 << 22, 256),
+            "beam": (MOST_ROWS, 64),
+            "hold": (1 << 20, 8),
+        }
+        for name, (most, count) in counts.items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), most, usual=count)
+        if self.search_share is not None:
+            check_within("search_share", self.search_share, MOST_SEARCH_SHARE, usual=0.25)
+        if self.temperature is not None:
+            check_within("temperature", self.temperature, MOST_TEMPERATURE, usual=0.5)
+        if self.search is False and (
+            unused := [x for x in ("search_share", "beam", "hold") if getattr(self, x)]
+        ):
+            raise ValueError(
+                f"{unused[0]} is a setting of the search, which is off. Leave one of the two out."
+            )
         check_choice("search", self.search, (True, False, None))
         check_choice("sees", self.sees, ("state", "observation", None))
         check_choice("shared_key", self.shared_key, (True, False, None))
@@ -108,26 +142,36 @@ class Stream:
 
     def configure(self, key: Array, sim: Simulator, steps: int, memory: int) -> stream.Config:
         """The sizes for a run of `steps`, with these settings."""
-        sizes = (
-            x and int(x)
-            for x in (self.core_size, self.num_envs and self.num_envs + self.num_envs % 2, self.hidden)
+        counts = {name: getattr(self, name) for name in ("num_envs", "hidden", "core_size", "beam", "hold")}
+        share = 0 if self.search is False else self.search_share
+        wishes = stream.Wishes(
+            **{name: count and int(count) for name, count in counts.items()},
+            search_share=None if share is None else float(share),
+            sees=self.sees or "state",
+            shared_key=self.shared_key is not False,
+            restarts=share != 0 or self.shared_key is not False,
+            network=self.network,
         )
-        config = stream.configure(key, sim, steps, memory, *sizes, network=self.network)  # type: ignore[misc]
-        config = dataclasses.replace(
-            config, sees=self.sees or "state", shared_key=self.shared_key is not False
-        )
-        return (
-            dataclasses.replace(config, beam=0, core_size=1)
-            if self.search is False and not sim.endless
-            else config
-        )
+        return stream.configure(key, sim, steps, memory, wishes)
 
     def learner(self, sim: Simulator, config: stream.Config, baseline: Any = None) -> stream.Learner:
-        numbers = [
-            None if x is None else jnp.asarray(x, jnp.float32) for x in (self.learning_rate, self.discount)
-        ]
-        code = [None if x is None else Bundle(x) for x in (self.network, self.optimizer, baseline)]
-        return stream.Learner(sim, config, *numbers, *code)  # type: ignore[arg-type]
+        def number(value: Any) -> Array | None:
+            return None if value is None else jnp.asarray(value, jnp.float32)
+
+        def code(value: Any) -> Bundle[Any] | None:
+            return None if value is None else Bundle(value)
+
+        return stream.Learner(
+            sim=sim,
+            config=config,
+            tuning=jax.tree.map(np.float32, stream.Tuning()),
+            learning_rate=number(self.learning_rate),
+            discount=number(self.discount),
+            temperature=number(self.temperature),
+            network=code(self.network),
+            optimizer=code(self.optimizer),
+            baseline=code(baseline),
+        )
 
     def init(self, ledger: Ledger, sim: Simulator) -> dict[str, Any]:
         return Periods(self).init(ledger, sim)

@@ -50,6 +50,7 @@ class Ledger:
     by_phase: dict[str, int] = dataclasses.field(default_factory=dict)
     kept_back: int = 0  # for the test against a baseline, which no algorithm may spend
     random: list[Any] | None = None  # the score of random play, as the host loop last measured it
+    calls: int = 0  # the batched calls of the simulator that came one after another
 
     @property
     def steps(self) -> int:
@@ -72,10 +73,11 @@ class Ledger:
         if steps > self.remaining:
             raise OutOfStepsError
 
-    def spend(self, phase: str, steps: int) -> None:
+    def spend(self, phase: str, steps: int, calls: int) -> None:
         """Count steps, padding included. Call it before the work, or `reserve` the most first."""
         self.reserve(steps)
         self.by_phase[phase] = self.by_phase.get(phase, 0) + int(steps)
+        self.calls += int(calls)
 
 
 class Searches(NamedTuple):

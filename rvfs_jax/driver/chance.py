@@ -47,7 +47,10 @@ def measure(
 
     None if the budget is too small to spare two episodes. It draws on keys that the algorithm never gets.
     """
-    batch = sim.round_up(int(np.clip(ledger.max_steps // (16 * sim.horizon), 2, _BATCH)))
+    batch = int(np.clip(ledger.max_steps // (16 * sim.horizon), 2, _BATCH))
+    if ledger.patient:  # A large budget's share is one wide batch, since calls cost an accelerator more.
+        batch = int(np.clip(_SHARE * ledger.max_steps / sim.horizon, batch, _MOST_EPISODES))
+    batch = sim.round_up(batch)
 
     def wanted() -> bool:
         if known is None:

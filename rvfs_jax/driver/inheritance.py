@@ -77,7 +77,7 @@ def begin(key: Array, learner: stream.Learner, arrays: dict[str, Any] | None) ->
     if arrays is None:
         return state
     if "head" in arrays:
-        arrays = by_name(_as_actor(learner.sim, state, _params(arrays)))
+        arrays = by_name(_as_actor(key, learner.sim, state, _params(arrays)))
     params = by_name(state.model.params)
     for name in params.keys() & arrays.keys():  # New inputs start with no weight.
         old, like = jnp.array(arrays[name]), params[name]
@@ -90,7 +90,7 @@ def begin(key: Array, learner: stream.Learner, arrays: dict[str, Any] | None) ->
 
 
 @jax.jit
-def _as_actor(sim: Simulator, state: stream.State, old: Params) -> Params:
+def _as_actor(key: Array, sim: Simulator, state: stream.State, old: Params) -> Params:
     """The head that the policy followed, with its advantages as logits. New inputs start with no weight."""
     new, first = state.model.params, old["weights"]["hidden0"]
     extra = len(new["weights"]["hidden0"]["kernel"]) - len(first["kernel"])
@@ -115,6 +115,12 @@ def _as_actor(sim: Simulator, state: stream.State, old: Params) -> Params:
         )
         return logits.std(where=sim.legal(start))
 
-    gain = jnp.clip(ratio(jnp.float32(_SHARPNESS), jax.vmap(spread)(state.starts.state).mean()), 1, 30)
+    gain = jnp.clip(
+        ratio(
+            jnp.float32(_SHARPNESS), jax.vmap(spread)(jax.vmap(sim.init)(jax.random.split(key, 32))).mean()
+        ),
+        1,
+        30,
+    )
     gains = jnp.where(jnp.arange(1 + sim.num_actions) == 0, 1, gain)
     return params | {"weights": params["weights"] | {"heads": jax.tree.map(lambda x: x * gains, heads)}}

@@ -191,7 +191,7 @@ def _linear_signal(x: np.ndarray) -> bool:
 
 def _walk(ledger: Ledger, sim: Simulator, episodes: int) -> dict[str, np.ndarray]:
     episodes = sim.round_up(episodes)
-    ledger.spend("pilot", 2 * episodes * sim.horizon)
+    ledger.spend("pilot", 2 * episodes * sim.horizon, sim.horizon)
     found = jax.device_get(_twin_episodes(ledger.next_key(), sim, episodes))
     Fault.check_layers(found["faults"], found["glimpses"])
     return found

@@ -87,7 +87,8 @@ def step(
     """
     size, found = sim.round_up(BATCH), []
     streams = np.arange(size, dtype=np.int32) // group * (common is None)
-    ledger.spend(phase, -(-len(actions) // BATCH) * size)
+    calls = -(-len(actions) // BATCH)
+    ledger.spend(phase, calls * size, calls)
     for first in range(0, len(actions), BATCH):
         rows = pad(take((states, np.asarray(actions, sim.actions.dtype)), slice(first, first + BATCH)), size)
         found.append(_step(ledger.next_key() if common is None else common, sim, *rows, streams))

@@ -120,13 +120,13 @@ class Recurser:
         known = self.recipe.values, self.counts, self.epsilon, span(self.pilot) if self.pilot else 0.0
         return Learner(self.sim, *known, self.ledger.next_key, self._spend)
 
-    def _spend(self, phase: str, steps: int) -> None:
+    def _spend(self, phase: str, steps: int, calls: int) -> None:
         """Pay for work, but keep back what cloning and scoring need."""
         n = self.counts
         self.ledger.reserve(
             steps + self.sim.horizon * (n.episodes * (1 + self.sim.num_actions * n.samples) + self._scored)
         )
-        self.ledger.spend(phase, steps)
+        self.ledger.spend(phase, steps, calls)
 
     @property
     def _scored(self) -> int:
@@ -156,7 +156,7 @@ class Recurser:
 
     def _finish(self, state: Recursion, pilot: Pilot) -> Info:
         planner, n, horizon = self.learner.planner(state), self.counts, self.sim.horizon
-        self.ledger.spend("clone", n.episodes * horizon * (1 + planner.steps_per_call))
+        self.ledger.spend("clone", n.episodes * horizon * (1 + planner.steps_per_call), 2 * horizon)
         state["policy"] = jax.device_get(
             _clone(self.ledger.next_key(), planner, Bundle(self.recipe.policies), n.episodes)
         )

@@ -87,7 +87,8 @@ def make(
     info, found, count, (returns, played) = jax.device_get((info, state.findings, state.spent, state.returns))
     for phase, steps in zip(PHASES, info.steps_by_phase, strict=True):
         if steps:
-            ledger.spend(phase, int(steps))
+            ledger.spend(phase, int(steps), calls=0)
+    ledger.calls += int(info.simulator_calls)
     Fault.check(count.fault, int(count.fault_layer), count.glimpse)
     if checked is not None:
         _check_features(learner, *jax.device_get(checked))

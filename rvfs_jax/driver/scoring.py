@@ -111,12 +111,13 @@ def run_episodes(
     Calls that are given one `key` play the same starts with the same luck.
     """
     batch = sim.round_up(batch)
-    per_layer = batch * (1 + getattr(policy, "steps_per_call", 0))
+    planning = getattr(policy, "steps_per_call", 0)
+    per_layer = batch * (1 + planning)
     ledger.reserve(per_layer * sim.horizon)
     episodes = jax.device_get(
         playing(ledger.next_key() if key is None else key, sim, Bundle(policy), batch, kept)
     )
-    ledger.spend(phase, per_layer * int(episodes.layers))
+    ledger.spend(phase, per_layer * int(episodes.layers), (1 + bool(planning)) * int(episodes.layers))
     return episodes._replace(returns=episodes.totals())
 
 

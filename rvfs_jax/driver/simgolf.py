@@ -48,7 +48,7 @@ class Iterations:
                 state.next_score or _STRIDE, self.max_iterations
             ):
                 return self._judge(state, optimist)
-            self.ledger.spend("audit" if state.audits_left else "explore", learner.cost)
+            self.ledger.spend("audit" if state.audits_left else "explore", learner.cost, learner.sim.horizon)
             learner.step(self.ledger.next_key(), state, optimist)
         return Info("explore")
 
@@ -58,7 +58,7 @@ class Iterations:
         batch = sim.round_up(_BATCH)
 
         def play(members: np.ndarray) -> np.ndarray:
-            ledger.spend("score", batch * sim.horizon)
+            ledger.spend("score", batch * sim.horizon, sim.horizon)
             policies = self.learner.greedy(take(state.members, members))
             totals, *faults = jax.device_get(kernels.returns(ledger.next_key(), sim, policies))
             Fault.check_layers(*faults)

@@ -126,6 +126,7 @@ class Driven:
         steps = infos["simulator_steps"]
         # A step's cost is known only afterwards, so the first may pass the budget.
         ledger.by_phase["learner"] = ledger.by_phase.get("learner", 0) + int(steps.sum(dtype=np.int64))
+        ledger.calls += int(infos.get("simulator_calls", np.ones_like(steps)).sum(dtype=np.int64))
         state.update(arrays=by_name(now), iteration=done + len(steps), cost=max(cost, int(steps.max())))
         raise_fault(infos)
         if state["iteration"] < due:

@@ -22,12 +22,12 @@ from rvfs_jax.driver.compiling import Program
 from rvfs_jax.driver.scoring import Score, metrics
 from rvfs_jax.driver.steps import advance, raise_fault
 from rvfs_jax.learners import stream
-from rvfs_jax.learners.stream.fit import Losses
+from rvfs_jax.learners.stream.loss import Losses
 from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.pytrees import by_name, from_names
+from rvfs_jax.pytrees import by_name, from_names, take
 
-SCHEMA = 4
+SCHEMA = 5
 VALUES = "Network"
 
 _FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000
@@ -54,15 +54,21 @@ def _estimate(key: Array, sim: Simulator, policy: Policy) -> Array:
     return values.mean()
 
 
+def _core_layers(arrays: dict[str, Any]) -> np.ndarray:
+    """The layer of each state in the core sets of all devices."""
+    found = []
+    for core in ("paths", "far"):
+        layers, sizes = (np.asarray(arrays[f"shards/{core}/{name}"]) for name in ("entries/layer", "size"))
+        found.append(layers[np.arange(layers.shape[-1]) < sizes[..., None]])
+    return np.concatenate(found)
+
+
 def _best_dither(
     ledger: Ledger, sim: Simulator, policy: Policy, others: tuple[float, ...], batches: int, episodes: int
 ) -> tuple[Policy, Score]:
     """The policy and its score; or its best at the `others` temperatures, if one is shown better."""
     dithers = [x for x in others if x != float(policy.params["dither"])]
-    policies = [
-        dataclasses.replace(policy, params=policy.params | {"dither": np.float32(x)}) for x in dithers
-    ]
-    policies = sim.replicated([policy, *policies])
+    policies = sim.replicated([policy, *map(policy.with_temperature, dithers)])
     ledger.reserve(len(policies) * episodes * sim.horizon)
     returns = comparing.side_by_side(ledger, sim, policies, batches, episodes)
     with np.errstate(invalid="ignore"):  # Between infinite returns no gain is shown.
@@ -71,13 +77,25 @@ def _best_dither(
     return policies[chosen], Score.of(returns[chosen])
 
 
+def _no_path(config: dict[str, Any]) -> str:
+    holds = " or ".join(map(str, config["holds"]))
+    return (
+        "No search found a path that beat the policy. If a better reward may be within reach, widen the beam "
+        f"from {config['beam']} (beam, --beam), hold each action for longer than {holds} if the body is heavy "
+        "(hold, --hold), or give searches more of the steps (search_share, --search-share). If not, save their "
+        "steps with search=False (--no-search)."
+    )
+
+
 def beats_random_play(state: dict[str, Any], ledger: Ledger) -> bool:
-    """By the best score or, if they are more, by the walkers' recent episodes."""
+    """By the best score or, if they are more, by the environments' recent episodes."""
     if state["rare_losses"] or ledger.random is None:  # Random play may well have met no such loss.
         return True
     score, arrays = Score(*state["best"]["score"]), state["arrays"]
-    if arrays and arrays["effort/episodes"] > score.episodes:
-        episodes, mean, deviation = (float(arrays[f"effort/{x}"]) for x in ("episodes", "mean", "deviation"))
+    if arrays and arrays.get("schedule/recent/episodes", 0) > score.episodes:
+        episodes, mean, deviation = (
+            float(arrays[f"schedule/recent/{name}"]) for name in ("episodes", "mean", "deviation")
+        )
         score = Score(mean, deviation / math.sqrt(episodes), int(episodes))
     return comparing.leads(score, Score(*ledger.random))
 
@@ -103,7 +121,6 @@ class Periods:
             "inherited": None,  # the arrays of a policy that a new learner is to go on from
             "key": None,
             "iteration": 0,
-            "owed": 0,
             "period": None,
             "periods": 0,
             "began": ledger.steps,
@@ -125,7 +142,7 @@ class Periods:
         if state["schema"] < SCHEMA:
             kept = {
                 name: state[name]
-                for name in ("periods", "began", "best", "hidden", "searches")
+                for name in ("periods", "began", "best", "hidden", "searches", "rare_losses")
                 if name in state
             }
             state.update(self.init(ledger, sim) | kept | {"inherited": inheritance.policy_of(state)})
@@ -138,7 +155,7 @@ class Periods:
         if not (state["periods"] or state["period"]) and isinstance(baseline, Policy):
             state["inherited"] = state["inherited"] or inheritance.weights_of(baseline, learner, ledger.key)
         info = self._advance(state, ledger, learner)
-        size = 0 if state["arrays"] is None else int(state["arrays"]["core/size"])
+        size = 0 if state["arrays"] is None else len(_core_layers(state["arrays"]))
         return state, info._replace(core_pairs=size, searches=Searches(*state["searches"]))
 
     def _advance(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> Info:
@@ -149,7 +166,7 @@ class Periods:
         plays = period["repeats"] * (max((1 + len(_OTHER_DITHERS)) * period["batches"], 1) + rematch)
         limit = min(period["limit"], ledger.max_steps - ledger.kept_back - state["kept_back"])
         spare = limit - ledger.steps - plays * period["episodes"] * learner.sim.horizon
-        end = state["iteration"] + max((spare + state["owed"]) // learner.config.batch, 0)
+        end = state["iteration"] + max(spare // learner.config.batch, 0)
         share = (period["scored"] + 1) / period["scores"]
         due = period["first"] + math.ceil(share * (end - period["first"])) - state["iteration"]
         if due > 0:
@@ -210,10 +227,10 @@ class Periods:
     def _resize(self, state: dict[str, Any], ledger: Ledger, sim: Simulator) -> None:
         """A run whose budget has been raised may have outgrown its sizes. Then only its policy goes on."""
         sizes, old = self._sizes(ledger, sim), state["config"]
-        wider = any(sizes[name] > old[name] for name in ("walkers", "length"))
+        wider = any(sizes[name] > old[name] for name in ("envs", "length"))
         if wider or sizes["core_size"] > 2 * old["core_size"]:
             state["inherited"] = inheritance.policy_of(state)
-            state.update(config=sizes, arrays=None, iteration=0, owed=0)
+            state.update(config=sizes, arrays=None, iteration=0)
 
     def _arrays(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner) -> stream.State:
         return from_names(jax.eval_shape(stream.Learner.init, learner, ledger.key), state["arrays"])
@@ -223,21 +240,24 @@ class Periods:
     ) -> Info:
         sim, batch = learner.sim, learner.config.batch
         now = self._arrays(state, ledger, learner)
-        most = _CHUNK_WORK * (1 if jax.default_backend() == "cpu" else 256)
+        most = _CHUNK_WORK * (256 if learner.config.accelerated else 1)
         most //= batch * sum(math.prod(shape) for shape, _ in observation_spec(ledger.key, sim))
         count = 1 if getattr(sim.env.value, "host", False) else int(np.clip(most, 1, due))
-        now = sim.replicated(
-            now._replace(period=jax.device_put(np.array([state["period"]["first"], end], np.int32)))
-        )
+        now = learner.placed(now._replace(period=np.array([state["period"]["first"], end], np.int32)))  # type: ignore[arg-type]
         now, infos = advance(state["key"], learner, now, state["iteration"], count)
+        if jax.process_count() > 1:  # The leader alone writes checkpoints, so it must hold every shard.
+            now = sim.replicated(now)
         counts = [int(infos[name].sum(dtype=np.int64)) for name in ("searches", "paths", "search_steps")]
-        ledger.spend("stream", int(infos["simulator_steps"].sum(dtype=np.int64)) - counts[2])
-        if counts[0]:
-            ledger.spend("search", counts[2])
-        state.update(arrays=by_name(now), iteration=int(now.iteration), owed=int(now.owed))
+        steps, calls = (
+            int(infos[name].sum(dtype=np.int64)) for name in ("simulator_steps", "simulator_calls")
+        )
+        ledger.spend("stream", steps - counts[2], calls)
+        if counts[2]:
+            ledger.spend("search", counts[2], calls=0)  # They shared the environments' calls.
+        state.update(arrays=by_name(now), iteration=int(now.iteration))
         state["searches"] = [old + new for old, new in zip(state["searches"], counts, strict=True)]
         state["diverged"] += int(infos["diverged"].sum())
-        if (learnt := infos["simulator_steps"] > infos["search_steps"]).any():
+        if (learnt := infos["updates"] > 0).any():
             state["losses"] = {name: float(infos[name][learnt].mean()) for name in Losses._fields}
         raise_fault(infos)
         return Info("stream")
@@ -249,11 +269,10 @@ class Periods:
         )
         # A few episodes would likely miss such losses, and so prefer a policy that risks them.
         trusted, policy = not state["rare_losses"], learner.policy(now)
-        if not trusted:
-            policy = dataclasses.replace(
-                policy, params=policy.params | {"dither": 0 * policy.params["dither"]}
-            )
-        others = _OTHER_DITHERS if last and trusted and period["batches"] else ()
+        free = self.settings.temperature is None
+        if free and not trusted:
+            policy = policy.with_temperature(0)
+        others = _OTHER_DITHERS if last and free and trusted and period["batches"] else ()
         batches = max(period["batches"], 1) * period["repeats"] if last else 1
         policy, score = _best_dither(ledger, learner.sim, policy, others, batches, period["episodes"])
         if (
@@ -261,7 +280,8 @@ class Periods:
             and not period["scored"]
             and ledger.remaining > _HIDDEN_SHARE * hidden.MOST_STEPS
         ):
-            states, layers = jax.device_get(now.walkers[:2])
+            rows = jax.device_get(learner.sim.replicated(now.shards.batch.rows))
+            states, layers = take((rows.state, rows.layer), () if learner.sim.mesh is None else 0)
             state["hidden"] = hidden.hides_state(
                 ledger, learner.sim, states, layers * (not learner.sim.endless)
             )
@@ -289,8 +309,9 @@ class Periods:
             least = self.settings.epsilon / 4 * abs(best.mean)
             state["rose"] = not before or best.mean - before.mean > max(least, best.stderr)
             state["period"], state["periods"] = None, state["periods"] + 1
-        layers = np.asarray(now.core.hints.layer)[: int(now.core.size)]
         endless = learner.sim.endless
+        layers = _core_layers(state["arrays"]) * (not endless)
+        capacity = learner.config.devices * (learner.config.core_size + learner.config.far_size)
         record = metrics(
             score,
             schedule="stream",
@@ -298,8 +319,8 @@ class Periods:
             best=kept,
             value_estimate=None if endless else float(_estimate(ledger.next_key(), learner.sim, policy)),
             core_pairs=np.bincount(layers, minlength=1 if endless else learner.sim.horizon).tolist(),
-            core_size=learner.config.core_size,
-            core_capacity=learner.config.core_size,
+            core_size=capacity,
+            core_capacity=capacity,
             num_samples=1,
             **dict(zip(("searches", "paths", "search_steps"), state["searches"], strict=True)),
             **(state["losses"] or {}),
@@ -316,7 +337,9 @@ class Periods:
             read = 'the state; to forbid that, set sees="observation" (--sees observation)'
             read = "only observations" if self.settings.sees == "observation" else read
             notes.append(f"It made {searches.text(ledger.steps)}. They read {read}.")
-        elif self.settings.search is not False and not (state["config"]["beam"] or sim.endless):
+            if not searches.found:  # That is no cause for alarm where the policy has learnt without them.
+                (notes if beats_random_play(state, ledger) else warnings).append(_no_path(state["config"]))
+        elif state["config"]["search_share"] != 0 and not (state["config"]["slots"] or sim.endless):
             warnings.append(
                 "A search would not fit in memory, so there was none. Raise memory (--memory-gib)."
             )

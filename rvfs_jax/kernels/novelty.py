@@ -13,11 +13,23 @@ from rvfs_jax.features import scramble
 from rvfs_jax.protocol import is_key
 from rvfs_jax.pytrees import PyTree
 
-_SINGLES, _HALVES, _SLOTS = 1024, 8, 1 << 18
-"""Past the first number, coordinates are counted in groups. All counts share one hashed table."""
+SLOTS = 1 << 15
+"""Of the one hashed table that holds all of a search's counts."""
+
+_SINGLES = 1024
+"""Past this many coordinates, they are counted in groups."""
+
+_SUBSETS = 8
+"""The random halves of the coordinates whose joint values are counted."""
 
 _LEVELS = 8
 """A real coordinate is counted in this many levels, or up to twice as many, each way from its start."""
+
+_CROSSING = 4
+"""In a joint value, a level is wide enough to take this many usual steps to cross.
+
+A velocity or a force, which a few actions can set, then has few levels, and a position keeps many.
+"""
 
 
 class Coordinates(NamedTuple):
@@ -52,30 +64,51 @@ def _salts(count: int, kind: int) -> np.ndarray:
     return np.asarray(scramble(np.arange(count, dtype=np.uint32) * np.uint32(4) + np.uint32(kind)))
 
 
+def _rounded(offsets: Array, width: Array) -> Array:
+    """To a power of two, so that levels keep their meaning while `width` creeps."""
+    unit = jnp.exp2(jnp.floor(jnp.log2(jnp.where(width > 0, width, 1))))
+    return jnp.round(offsets / unit) * unit
+
+
+def _grouped(tokens: Array) -> Array:
+    """`[B, n]` as `[B, at most _SINGLES]`."""
+    size = min(tokens.shape[1], _SINGLES)
+    tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % size)))
+    return tokens.reshape(len(tokens), -1, size).sum(1, dtype=jnp.uint32)
+
+
 class Novelty(NamedTuple):
-    """The counts of one search."""
+    """The visit counts of one search."""
 
     start: Coordinates
     counted: Array  # [n + m] bool: it has differed between two draws on one key, so it is no clock or noise
     reach: Array  # [m] float32: the furthest that each real coordinate has been from the start
-    counts: Array  # [slots] float32
+    pace: Array  # [m] float32: the most that a step has moved it, on average over a layer
+    counts: Array  # [SLOTS] int32. A GPU adds integers in any order to the same result.
 
     @staticmethod
     def around(start: Coordinates) -> Novelty:
-        counted = jnp.zeros(len(start.whole) + len(start.real), bool)
-        return Novelty(start, counted, jnp.zeros_like(start.real), jnp.zeros(_SLOTS, jnp.float32))
+        return Novelty(
+            start=start,
+            counted=jnp.zeros(len(start.whole) + len(start.real), bool),
+            reach=jnp.zeros_like(start.real),
+            pace=jnp.zeros_like(start.real),
+            counts=jnp.zeros(SLOTS, jnp.int32),
+        )
 
-    def meet(self, met: Coordinates, other: Coordinates, wanted: Array) -> tuple[Novelty, Array, Array]:
-        """Count those of `[B]` draws that `wanted` marks. `other` is one more draw on the same key.
+    def meet(self, met: Coordinates, origins: Array, wanted: Array) -> tuple[Novelty, Array, Array]:
+        """Count those of `[B]` draws on one key that `wanted` marks.
 
-        Gives each one's name, which is equal for draws that agree on all that counts, and how new it was.
+        `origins [B, m]` are the real coordinates of the states that they were drawn from. It gives each
+        draw's name, which is equal for draws that agree on all that counts, and its novelty.
         """
-        differs = jnp.concatenate([met.whole != other.whole, met.real != other.real], 1)
-        counted = self.counted | differs.any(0)
+        first, mask = wanted.argmax(), wanted[:, None]
+        differs = jnp.concatenate([met.whole != met.whole[first], met.real != met.real[first]], 1)
+        counted = self.counted | (mask & differs).any(0)
         offsets = met.real - self.start.real
-        reach = jnp.maximum(self.reach, jnp.abs(offsets).max(0))
-        # A power of two, so that levels keep their meaning while the reach creeps outwards.
-        unit = jnp.exp2(jnp.floor(jnp.log2(jnp.where(reach > 0, reach, 1)))) / _LEVELS
+        reach = jnp.maximum(self.reach, jnp.where(mask, jnp.abs(offsets), 0).max(0))
+        moves = jnp.where(mask, jnp.abs(met.real - origins), 0).sum(0) / wanted.sum(dtype=jnp.float32).clip(1)
+        pace = jnp.maximum(self.pace, moves)
 
         def tokens(real: Array) -> Array:
             """0 for a coordinate at its start, so that names stay as they were when it begins to count."""
@@ -83,25 +116,24 @@ class Novelty(NamedTuple):
             return counted * scramble(scramble(words) * (_salts(len(counted), 1) | 1))
 
         names = tokens(offsets).sum(1, dtype=jnp.uint32)
-        singles = tokens(jnp.round(offsets / unit) * unit)
-        size = min(len(counted), _SINGLES)
-        singles = jnp.pad(singles, ((0, 0), (0, -len(counted) % size)))
-        singles = singles.reshape(len(names), -1, size).sum(1, dtype=jnp.uint32)
-        chosen = _salts(_HALVES * size, 2).reshape(_HALVES, size) >> 31
-        halves = (singles[:, None] * chosen).sum(2, dtype=jnp.uint32)
-        slots = scramble(jnp.concatenate([halves, singles], 1) + _salts(_HALVES + size, 3)) % _SLOTS
-        counts = self.counts[slots]
-        newness = -jnp.log1p(counts[:, _HALVES:].min(1)) - jnp.log1p(counts[:, :_HALVES]).mean(1)
-        added = self.counts.at[slots].add(wanted[:, None].astype(jnp.float32))
-        return Novelty(self.start, counted, reach, added), names, newness
+        singles = _grouped(tokens(_rounded(offsets, reach / _LEVELS)))
+        coarse = _grouped(tokens(_rounded(offsets, jnp.maximum(reach / _LEVELS, _CROSSING * pace))))
+        size = singles.shape[1]
+        subsets = _salts(_SUBSETS * size, 2).reshape(_SUBSETS, size) >> 31
+        joint = (coarse[:, None] * subsets).sum(2, dtype=jnp.uint32)
+        slots = scramble(jnp.concatenate([joint, singles], 1) + _salts(_SUBSETS + size, 3)) % SLOTS
+        seen = self.counts[slots].astype(jnp.float32)
+        novelty = -jnp.log1p(seen[:, _SUBSETS:].min(1)) - jnp.log1p(seen[:, :_SUBSETS]).mean(1)
+        counts = self.counts.at[slots].add(mask.astype(jnp.int32))
+        return Novelty(self.start, counted, reach, pace, counts), names, novelty
 
     def tries(self, names: Array, actions: Array) -> Array:
         """How often each action has been drawn from the state of each name."""
         return self.counts[_slot(names, actions)]
 
     def tried(self, names: Array, actions: Array, wanted: Array) -> Novelty:
-        return self._replace(counts=self.counts.at[_slot(names, actions)].add(wanted.astype(jnp.float32)))
+        return self._replace(counts=self.counts.at[_slot(names, actions)].add(wanted.astype(jnp.int32)))
 
 
 def _slot(names: Array, actions: Array) -> Array:
-    return jnp.asarray(scramble(names + scramble(4 * actions.astype(jnp.uint32) + 4))) % _SLOTS
+    return jnp.asarray(scramble(names + scramble(4 * actions.astype(jnp.uint32) + 4))) % SLOTS

@@ -29,11 +29,12 @@ class StepCount(NamedTuple):
     fault: Array  # [] int32: the first one, see `Fault`
     fault_layer: Array  # [] int32
     glimpse: Array  # of the state from which the fault came
+    calls: Array  # [] int32: the batched calls that made the steps
 
     @staticmethod
     def up_to(limit: ArrayLike) -> StepCount:
         zero, blank = np.int32(0), np.zeros(Fault.SHOWN + 1, np.float32)
-        return StepCount(zero, jnp.asarray(limit, jnp.int32), np.False_, zero, zero, blank)  # type: ignore[arg-type]
+        return StepCount(zero, jnp.asarray(limit, jnp.int32), np.False_, zero, zero, blank, zero)  # type: ignore[arg-type]
 
     def affords(self, share: float, draws: ArrayLike) -> Array:
         """How many times this share of the steps left pays for `draws`."""
@@ -41,8 +42,10 @@ class StepCount(NamedTuple):
 
     def with_fault(self, fault: Array, layer: ArrayLike, glimpse: ArrayLike = 0) -> StepCount:
         new, old = (fault, layer, glimpse), (self.fault, self.fault_layer, self.glimpse)
-        first = (jnp.where(self.fault == Fault.NONE, *both) for both in zip(new, old, strict=True))
-        return StepCount(self.steps, self.limit, self.starved, *first)
+        code, where, seen = (
+            jnp.where(self.fault == Fault.NONE, *both) for both in zip(new, old, strict=True)
+        )
+        return self._replace(fault=code, fault_layer=where, glimpse=seen)
 
 
 def marked_first(mask: Array) -> Array:
@@ -108,7 +111,11 @@ def draw_pairs(
         return gather(carry[0], pair, number, seen), jnp.where(carry[1][0] > 0, carry[1], worst)
 
     result, worst = jax.lax.fori_loop(jnp.int32(0), chunks, draw_chunk, (start, jnp.zeros(3, jnp.int32)))
-    count = count._replace(steps=count.steps + chunks * chunk, starved=count.starved | (chunks < needed))
+    count = count._replace(
+        steps=count.steps + chunks * chunk,
+        calls=count.calls + chunks,
+        starved=count.starved | (chunks < needed),
+    )
     return result, count.with_fault(worst[0], layer, sim.glimpse(source(worst[1], worst[2])))
 
 

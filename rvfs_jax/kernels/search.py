@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.checks import check_choice, check_count, check_key
-from rvfs_jax.features import fingerprint
 from rvfs_jax.kernels import sampling
 from rvfs_jax.kernels.backup import draw_shared
+from rvfs_jax.kernels.beam import MOST_ROWS, Beam, Draws, Sees, Settings, ancestry, read
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.kernels.novelty import Coordinates, Novelty
 from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays, steady_key
 from rvfs_jax.pytrees import put, repeat, take
 
@@ -27,19 +26,14 @@ Guide = Callable[[Observation, Array, Array], tuple[ArrayLike, ArrayLike]]
 For parts, masks and logits lie end to end. For real actions, see `kernels.sampling`.
 """
 
-Sees = Literal["state", "observation"]
+_CHUNK = 16
+"""The rows that are drawn at a time by a search that must spare steps."""
 
-BATCH, _REPLAYS = 16, 4
-"""The draws that are made at a time, and the draws of each step when a path is replayed."""
+_REPLAYS = 4
+"""The draws of each step when the path is replayed: one on the search's key, and the rest on fresh ones."""
 
-_OFFERED = 16
-"""Where actions have parts or are real, each state offers this many, drawn from the guide."""
-
-_MOST_BEAM, _MOST_STEPS = 4096, 1 << 30
-"""Merging compares every two draws of a layer, and steps are counted in 32 bits."""
-
-_PRIOR, _LEAST_LOGIT, _TRIED, _NOISE = 0.5, -6.0, 10.0, 0.3
-"""In a pair's merit: the weight and the floor of the actor's logit, and the weights of tries and noise."""
+_MOST_STEPS = 1 << 30
+"""Steps are counted in 32 bits."""
 
 
 class Path(NamedTuple):
@@ -64,42 +58,27 @@ class Path(NamedTuple):
         return (self.rewards - self.luck).sum(-1) + self.rest
 
 
-class _Draws(NamedTuple):
-    state: State
-    reward: Array
-    value: Array  # the guide's, and 0 at an end
-    offers: Array  # [..., A, ...]: the actions to choose among
-    logits: Array  # [..., A]: normalised, and -inf for an illegal action
-    live: Array
-    fault: Array
+class _Trail(NamedTuple):
+    """What was drawn at each layer."""
 
-    @property
-    def backup(self) -> Array:
-        return self.reward + self.value
+    parent: Array  # [H, B]
+    action: Array  # [H, B, ...]
+    retested: Array  # [H] int32: the row whose luck is known, or -1
+    luck: Array  # [H]
 
 
-class _Beam(NamedTuple):
-    """The draws that led to one layer."""
-
-    draws: _Draws
-    name: Array
-    newness: Array
-    earned: Array  # less the luck that was found; -inf for a row that holds no draw
-
-    @property
-    def promise(self) -> Array:
-        """-inf where the search cannot go on."""
-        return jnp.where(self.draws.live, self.earned + self.draws.value, -jnp.inf)
+class _Faulty(NamedTuple):
+    code: Array
+    layer: Array
+    observation: Array
 
 
 class _Progress(NamedTuple):
-    layer: Array
-    beam: _Beam
-    novelty: Novelty
-    trail: tuple[Array, ...]  # [H, beam]: each draw's parent, action and luck, which is NaN if not tested
-    best: tuple[Array, Array, Array]  # the return, the last layer and the row of the best end
-    steps: Array  # [H, 2] int32: on the beam, and on surprises
-    fault: tuple[Array, Array, Array]
+    beam: Beam
+    states: State  # [B, ...]: those that the beam is to step
+    trail: _Trail
+    steps: Array  # [H + 1] int32
+    fault: _Faulty
 
 
 def search(
@@ -116,11 +95,13 @@ def search(
     surprise: ArrayLike = 0.0,
     sees: Sees = "state",
     axis_name: Hashable | None = None,
+    hold: ArrayLike = 1,
 ) -> Path:
     """Look for the episode of highest return, layer by layer, keeping the draws that are newest.
 
     All draws of a layer share one key, so what differs between them is the doing of actions. A draw that
-    gains much is drawn again on fresh keys, and is credited with their mean.
+    gains much is drawn again on fresh keys, and is credited with their mean. A layer is one call of the
+    simulator. With `narrowed` or `max_steps` it is drawn 16 rows at a time instead, which spares padding.
 
     Args:
         key: the random key.
@@ -137,6 +118,7 @@ def search(
         sees: "state" counts the state's own arrays. "observation" forbids that.
         axis_name: that of a `vmap` around this call. Searches side by side all run as long as the longest,
             and with it each counts those steps too, which may pass `max_steps`.
+        hold: the steps for which each action is repeated. A heavy body needs 4 to 16.
 
     Returns:
         A `Path` of `H` rows. All arguments but `env`, `beam`, `guide`, `sees` and `axis_name` may be traced.
@@ -147,222 +129,179 @@ def search(
     1.0
     """
     check_key(key)
-    check_count("beam", beam, _MOST_BEAM, usual=128)
+    check_count("beam", beam, MOST_ROWS, usual=128)
     check_choice("sees", sees, ("state", "observation"))
+    if not isinstance(hold, Array):
+        check_count("hold", hold, usual=8)
     if (sim := Simulator.of(env)).endless:
         raise ValueError("A search compares whole episodes, and this task has no end. Give it a horizon.")
-    batch = sim.round_up(BATCH)
-    beam = -(-beam // batch) * batch
-    size = jnp.asarray(beam if narrowed is None else narrowed, jnp.int32).clip(1, beam)
-    keys = dict(zip(("moving", "choosing", "offering"), forks(steady_key(key), 3), strict=True))
+    chunk = sim.round_up(_CHUNK)
+    beam = -(-beam // chunk) * chunk
     most = _MOST_STEPS if max_steps is None else max_steps
     most = jnp.minimum(most, _MOST_STEPS) if isinstance(most, Array) else np.minimum(most, _MOST_STEPS)
-    limits = jnp.asarray(layer, jnp.int32), size, enough, jnp.asarray(most).astype(jnp.int32), surprise
-    searcher, state = _Searcher(sim, guide, sees, batch, keys, *limits), as_arrays(state)
-    return searcher.path(
-        jax.lax.while_loop(searcher.going, searcher.deepen, searcher.begin(state, beam)), state, axis_name
+    moving, choosing = forks(steady_key(key), 2)
+    searcher = _Searcher(
+        sim=sim,
+        guide=guide,
+        sees=sees,
+        rows=beam,
+        chunk=beam if narrowed is None and max_steps is None else chunk,
+        moving=moving,
+        choosing=choosing,
+        start=as_arrays(state),
+        first=jnp.asarray(layer, jnp.int32),
+        max_steps=jnp.asarray(most).astype(jnp.int32),
+        settings=Settings(
+            width=jnp.asarray(beam if narrowed is None else narrowed, jnp.int32).clip(1, beam),
+            hold=jnp.asarray(hold, jnp.int32).clip(1),
+            greed=1.0,
+            enough=enough,
+            surprise=surprise,
+        ),
     )
-
-
-def _larger(new: tuple[Array, ...], old: Any) -> Any:
-    """Whichever has the larger first entry."""
-    return jax.tree.map(lambda x, y: jnp.where(new[0] > old[0], x.astype(y.dtype), y), new, old)
+    return searcher.path(jax.lax.while_loop(searcher.going, searcher.deepen, searcher.begin()), axis_name)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Searcher:
-    """The arguments of one search. A pair is a row of the beam times A, plus an action."""
+    """The arguments of one search."""
 
     sim: Simulator
     guide: Guide | None
     sees: Sees
-    batch: int
-    keys: dict[str, Array]
-    first: Array
-    size: Array
-    enough: ArrayLike
+    rows: int
+    chunk: int  # the rows of one call of the simulator
+    moving: Array  # the key of the simulator's draws
+    choosing: Array
+    start: State
+    first: Array  # the start's layer
     max_steps: Array
-    surprise: ArrayLike
+    settings: Settings
 
-    def _key(self, use: str, index: Array) -> Array:
-        return fork(self.keys[use], index)
-
-    def _read(self, state: State) -> Coordinates:
-        return Coordinates.of(self.sim.describe(state) if self.sees == "state" else self.sim.observe(state))
-
-    def _look(self, state: State, layer: Array, row: Array) -> tuple[Array, Array, Array, Array]:
-        """A state's value, the actions that it offers with their logits, and whether it is live."""
-        sim, legal, kind = self.sim, self.sim.legal(state), self.sim.actions
+    def _look(self, state: State, layer: Array, reward: Array, finite: Array) -> Draws:
+        sim, legal = self.sim, self.sim.legal(state)
         said = (0, 0) if self.guide is None else self.guide(sim.observe(state), layer, legal)
         value, logits = (jnp.asarray(x, jnp.float32) for x in said)
-        live, law = sim.live(state) & (layer < sim.horizon), sampling.law_of(kind, logits, legal)
-        if kind.single:
-            offers = jnp.arange(sim.num_actions, dtype=jnp.int32)
-            logits = jnp.where(legal, jnp.maximum(law, _LEAST_LOGIT), -jnp.inf)
-        else:  # The later offers are bolder.
-            noise = sampling.noise(fork(self._key("offering", layer), row), kind, _OFFERED)
-            boldness = jnp.geomspace(0.5, 4, _OFFERED, dtype=jnp.float32)
-            offers = jax.vmap(lambda x, bold: sampling.pick(kind, law, bold * x))(noise, boldness)
-            offers, logits = sampling.as_action(offers, sim.bounds), -jnp.log(boldness)
-        return jnp.where(live, value, 0), offers, logits, live
-
-    def _draw(self, streams: Array, states: State, actions: Array, layer: Array) -> _Draws:
-        """Stream 0 is the search's own luck at this layer."""
-        moved = draw_shared(self._key("moving", layer), self.sim, states, actions, streams)
-        look = jax.vmap(self._look, (0, None, 0))
-        value, offers, logits, live = look(moved.state, layer + 1, jnp.arange(len(streams)))
-        sound = moved.fault == Fault.NONE
-        reward, value = (jnp.where(sound, x, 0) for x in (moved.reward, value))
-        return _Draws(moved.state, reward, value, offers, logits, live & sound, moved.fault)
-
-    def _numbers(self, actions: Array) -> Array:
-        """`[N]`: equal for equal actions."""
-        return actions if self.sim.actions.single else jax.vmap(fingerprint)(actions)[:, 0]
-
-    def _spare(self, now: _Progress) -> Array:
-        """The steps left once a path through this layer has been replayed."""
-        return (
-            self.max_steps
-            - now.steps.sum(dtype=jnp.int32)
-            - self.sim.round_up(_REPLAYS) * (now.layer + 1 - self.first)
+        live = sim.live(state) & (layer < sim.horizon) & finite
+        return Draws(
+            coordinates=read(sim, self.sees, state),
+            reward=jnp.where(finite, reward, 0),
+            value=jnp.where(live, value, 0),
+            distribution=sampling.law_of(sim.actions, logits, legal),
+            legal=legal,
+            live=live,
+            finite=finite,
         )
 
-    def _wants_more(self, now: _Progress) -> Array:
-        return (now.beam.promise.max() > -jnp.inf) & (now.best[0] <= self.enough)
+    def _draw(
+        self, layer: Array, states: State, actions: Array, streams: Array, layers: Array
+    ) -> tuple[State, Draws, Array]:
+        """The next states, what they look like, and their faults. Stream 0 is the search's own."""
+        moved = draw_shared(fork(self.moving, layer), self.sim, states, actions, streams)
+        draws = jax.vmap(self._look)(moved.state, layers + 1, moved.reward, moved.fault == Fault.NONE)
+        return moved.state, draws, moved.fault
+
+    def _advance(self, beam: Beam, draws: Draws) -> Beam:
+        return beam.advance(fork(self.choosing, beam.layer), self.sim, self.settings, draws)
+
+    def _cost(self, beam: Beam) -> Array:
+        return -(-beam.rows_used // self.chunk) * self.chunk
 
     def going(self, now: _Progress) -> Array:
-        return self._wants_more(now) & (self._spare(now) >= self.batch)
+        replay = self.sim.round_up(_REPLAYS) * (now.beam.layer + 1 - self.first)
+        steps = now.steps.sum(dtype=jnp.int32) + self._cost(now.beam) + replay
+        return ~now.beam.finished & (steps <= self.max_steps)
 
-    def begin(self, state: State, beam: int) -> _Progress:
-        zero, nothing = jnp.float32(0), jnp.int32(0)
-        root = _Beam(
-            _Draws(state, zero, *self._look(state, self.first, nothing), nothing), jnp.uint32(0), zero, zero
-        )
+    def begin(self) -> _Progress:
+        horizon = self.sim.horizon
+        root = self._look(self.start, self.first, jnp.float32(0), jnp.array(True))
+        beam = Beam.begin(self.sim, root.coordinates, self.first, self.rows)
+        # Two more layers, for the retest of a last step and the rows that wait on it.
+        trail = repeat(_Trail(beam.parent, beam.action, jnp.int32(-1), jnp.float32(0)), horizon + 2)
         return _Progress(
-            self.first,
-            repeat(root, beam)._replace(earned=jnp.full(beam, -jnp.inf, jnp.float32).at[0].set(0)),
-            Novelty.around(self._read(state)),
-            repeat(repeat((nothing, self.sim.actions.blank(), zero), beam), self.sim.horizon),
-            (zero - jnp.inf, self.first - 1, nothing),
-            jnp.zeros((self.sim.horizon, 2), jnp.int32),
-            (nothing, nothing, jnp.zeros(Fault.SHOWN + 1, jnp.float32)),
+            beam=self._advance(beam, repeat(root, self.rows)),
+            states=repeat(self.start, self.rows),
+            trail=trail,
+            steps=jnp.zeros(horizon + 1, jnp.int32),
+            fault=_Faulty(jnp.int32(0), jnp.int32(0), jnp.zeros(Fault.SHOWN + 1, jnp.float32)),
         )
 
-    def _choose(self, now: _Progress) -> tuple[Array, Array]:
-        """The pairs to draw, best first, and how many of them are real."""
-        beam, promise, rows = now.beam, now.beam.promise, jnp.arange(len(now.beam.name))
-        ahead = (promise > promise[:, None]) | ((promise == promise[:, None]) & (rows < rows[:, None]))
-        kept = (promise > -jnp.inf) & ~(ahead & (beam.name == beam.name[:, None])).any(1)
-        # By rank, so that the scale of rewards does not matter.
-        lead = (kept & (promise < promise[:, None])).sum(1, dtype=jnp.float32) / kept.sum(
-            dtype=jnp.float32
-        ).clip(1)
-        tries = now.novelty.tries(beam.name[:, None], jax.vmap(self._numbers)(beam.draws.offers))
-        noise = jax.random.gumbel(self._key("choosing", now.layer), tries.shape, jnp.float32)
-        merit = _PRIOR * beam.draws.logits - _TRIED * jnp.log1p(tries) + _NOISE * noise
-        allowed = kept[:, None] & (beam.draws.logits > -jnp.inf)
-        merit = jnp.where(allowed, merit + (beam.newness + lead)[:, None], -jnp.inf)
-        return jax.lax.top_k(merit.ravel(), len(rows))[1], allowed.sum(dtype=jnp.int32)
+    def _expand(self, now: _Progress, steps: Array) -> tuple[State, Draws, Array]:
+        beam = now.beam
+        streams = jnp.where(beam.retesting, _REPLAYS + jnp.arange(self.rows), 0)
+        asked = now.states, beam.action, streams, beam.layer - beam.retesting
+        if self.chunk == self.rows:
+            return self._draw(beam.layer, *asked)
 
-    def _expand(self, now: _Progress, parents: Array, actions: Array, count: Array) -> tuple[_Beam, Novelty]:
-        """Draw the first `count` pairs, a batch at a time. `earned` is still the old beam's."""
-        own = jnp.zeros(self.batch, jnp.int32)
-
-        def draw(
-            index: Array, carry: tuple[_Beam, Novelty, Coordinates]
-        ) -> tuple[_Beam, Novelty, Coordinates]:
-            (beam, novelty, other), rows = carry, index * self.batch + jnp.arange(self.batch)
-            draws = self._draw(own, take(now.beam.draws.state, parents[rows]), actions[rows], now.layer)
-            met = jax.vmap(self._read)(draws.state)
-            other = jax.tree.map(lambda x, old: jnp.where(index == 0, x[0], old), met, other)
-            novelty, *found = novelty.meet(met, other, rows < count)
-            written = jax.tree.map(
-                lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, rows[0], 0), beam[:3], (draws, *found)
+        def draw_chunk(index: Array, results: tuple[State, Draws, Array]) -> tuple[State, Draws, Array]:
+            first = index * self.chunk
+            some = self._draw(beam.layer, *take(asked, first + jnp.arange(self.chunk)))
+            return jax.tree.map(
+                lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, first, 0), results, some
             )
-            return _Beam._make((*written, beam.earned)), novelty, other
 
-        novelty = now.novelty.tried(
-            now.beam.name[parents], self._numbers(actions), jnp.arange(len(parents)) < count
-        )
-        return jax.lax.fori_loop(0, -(-count // self.batch), draw, (now.beam, novelty, novelty.start))[:2]
-
-    def _test(self, now: _Progress, parents: Array, actions: Array, gains: Array, count: Array) -> Array:
-        """The luck of the `count` largest gains, from a batch of fresh draws each, and NaN for the others."""
-
-        def test(index: Array, luck: Array) -> Array:
-            row = jnp.where(jnp.isnan(luck), gains, -jnp.inf).argmax()
-            streams = (index + 1) * self.batch + jnp.arange(self.batch)
-            before, action = take(now.beam.draws, parents[row]), actions[row]
-            fresh = self._draw(streams, *repeat((before.state, action), self.batch), now.layer)
-            return luck.at[row].set((gains[row] - (fresh.backup - before.value)).mean())
-
-        return jax.lax.fori_loop(0, count, test, jnp.full_like(gains, jnp.nan))
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._draw, beam.layer, *asked)[1:])
+        return jax.lax.fori_loop(0, steps // self.chunk, draw_chunk, (now.states, *blank))
 
     def deepen(self, now: _Progress) -> _Progress:
-        (pairs, count), before, h = self._choose(now), now.beam, now.layer
+        before, layer = now.beam, now.beam.layer
         # Under `vmap` a finished search is still run, and must not make the others wait.
-        batches = self._spare(now) // self.batch * self.going(now)
-        count = jnp.minimum(jnp.minimum(count, self.size), batches * self.batch)
-        real, used = jnp.arange(len(pairs)) < count, -(-count // self.batch)
-        pairs = jnp.where(real, pairs, pairs[0])
-        parents, offered = jnp.divmod(pairs, before.draws.logits.shape[1])
-        actions = before.draws.offers[parents, offered]
-        beam, novelty = self._expand(now, parents, actions, count)
+        steps = self._cost(before) * self.going(now)
+        reached, draws, faults = self._expand(now, steps)
+        beam = self._advance(before, draws)
 
-        draws, faults = beam.draws, real * beam.draws.fault
-        gains = jnp.where(real & (faults == Fault.NONE), draws.backup - before.draws.value[parents], -jnp.inf)
-        # Tests may double the cost of a layer. A surprise that is left untested counts as luck.
-        tests = jnp.minimum((gains > self.surprise).sum(dtype=jnp.int32), jnp.minimum(used, batches - used))
-        luck = self._test(now, parents, actions, gains, tests)
-        doubt = jnp.where(jnp.isnan(luck), jnp.where(gains > self.surprise, gains, 0), luck)
-        earned = jnp.where(gains > -jnp.inf, before.earned[parents] + draws.reward - doubt, -jnp.inf)
-
-        ends = jnp.where(draws.live, -jnp.inf, earned)
-        fault = faults.max(), h, self.sim.glimpse(take(before.draws.state, parents[faults.argmax()]))
+        faults = jnp.where(before.earned > -jnp.inf, faults, Fault.NONE)
+        fault = _Faulty(faults.max(), layer, self.sim.glimpse(take(now.states, faults.argmax())))
+        retested = jnp.where(beam.retest.rows > 0, beam.retest.row, -1)
+        trail = put(now.trail, layer, _Trail(before.parent, before.action, retested, jnp.float32(jnp.nan)))
         return _Progress(
-            h + 1,
-            beam._replace(earned=earned),
-            novelty,
-            put(now.trail, h, (parents, actions, luck)),
-            _larger((ends.max(), h, ends.argmax()), now.best),
-            put(now.steps, h, self.batch * jnp.stack([used, tests])),
-            _larger(fault, now.fault),
+            beam=beam,
+            states=beam.states(reached, now.states),
+            trail=trail._replace(luck=trail.luck.at[layer - 1].set(beam.luck)),
+            steps=put(now.steps, layer, steps),
+            fault=jax.tree.map(lambda x, y: jnp.where(fault.code > now.fault.code, x, y), fault, now.fault),
         )
 
-    def path(self, now: _Progress, start: State, axis_name: Hashable | None) -> Path:
+    def path(self, now: _Progress, axis_name: Hashable | None) -> Path:
         """Walk back from the best end, and replay its actions on the search's keys and on fresh ones."""
-        sim, replays, cut = self.sim, self.sim.round_up(_REPLAYS), self._wants_more(now)
-        promise = jnp.where(cut, now.beam.promise, -jnp.inf)
-        _, last, row = _larger((promise.max(), now.layer - 1, promise.argmax()), now.best)
-        rest = jnp.where(promise.max() > now.best[0], now.beam.draws.value[row], 0)
-        live = (self.first <= jnp.arange(sim.horizon)) & (jnp.arange(sim.horizon) <= last)
+        sim, beam, replays = self.sim, now.beam, self.sim.round_up(_REPLAYS)
+        cut_short = ~beam.finished & (beam.promising.worth > beam.best.worth)
+        end = jax.tree.map(lambda x, y: jnp.where(cut_short, x, y), beam.promising, beam.best)
+        layers = jnp.arange(sim.horizon)
+        live = (self.first <= layers) & (layers <= end.layer)
+        rows = ancestry(now.trail.parent, end)[: sim.horizon]
+        actions = jax.vmap(jnp.multiply)(live, now.trail.action[layers, rows])
+        retested = (now.trail.retested[layers] == rows) & ~jnp.isnan(now.trail.luck[layers])
 
-        def back(row: Array, layer: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-            parents, actions, luck, live = layer
-            return jnp.where(live, parents[row], row), (live * actions[row], luck[row])
+        def replay(layer: Array, carry: tuple[State, Array, tuple]) -> tuple[State, Array, tuple]:
+            state, _, steps = carry
+            states, taken, where = repeat((state, actions[layer], layer), replays)
+            reached, draws, _ = self._draw(layer, states, taken, jnp.arange(replays), where)
+            backups = draws.reward + draws.value
+            luck = jnp.where(retested[layer], now.trail.luck[layer], (backups[0] - backups[1:]).mean())
+            return take(reached, 0), draws.value[0], put(steps, layer, (state, draws.reward[0], luck))
 
-        actions, tested = jax.lax.scan(back, row, (*now.trail, live), reverse=True)[1]
-
-        def replay(h: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-            state, rows = carry
-            draws = self._draw(jnp.arange(replays), *repeat((state, actions[h]), replays), h)
-            luck = (draws.backup[0] - draws.backup[1:]).mean()
-            luck = jnp.where(jnp.isnan(tested[h]), luck, tested[h])
-            return take(draws.state, 0), put(rows, h, (state, draws.reward[0], luck))
-
-        blank = repeat((start, jnp.float32(0), jnp.float32(0)), sim.horizon)
-        states, rewards, luck = jax.lax.fori_loop(self.first, last + 1, replay, (start, blank))[1]
-        steps = jnp.append(now.steps, replays * (last + 1 - self.first))
-        steps = (steps if axis_name is None else jax.lax.pmax(steps, axis_name)).sum(dtype=jnp.int32)
+        zero = jnp.float32(0)
+        blank = (
+            self.start,
+            jnp.where(cut_short, end.worth, zero),
+            repeat((self.start, zero, zero), sim.horizon),
+        )
+        _, rest, (states, rewards, luck) = jax.lax.fori_loop(self.first, end.layer + 1, replay, blank)
+        steps = jnp.append(now.steps, replays * (end.layer + 1 - self.first))
+        if axis_name is not None:
+            steps = jax.lax.pmax(steps, axis_name)
         return Path(
-            states,
-            actions,
-            rewards,
-            luck,
-            live,
-            rest,
-            ~cut,
-            steps,
-            jnp.array(self.sees == "state"),
-            *now.fault,
+            states=states,
+            actions=actions,
+            rewards=rewards,
+            luck=luck,
+            live=live,
+            rest=rest,
+            finished=beam.finished,
+            simulator_steps=steps.sum(dtype=jnp.int32),
+            read_state=jnp.array(self.sees == "state"),
+            fault=now.fault.code,
+            fault_layer=now.fault.layer,
+            fault_observation=now.fault.observation,
         )

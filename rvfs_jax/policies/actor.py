@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ _FIRST_SPREAD, _SPREADS = -0.5, (-12.0, 0.5)
 """The logarithm of a real action's deviation, where its bounds are -1 and 1: at first, and its range."""
 
 _SELDOM = 0.05
+
+_RAMP = 0.05
+"""See `encoding.ranks`. Parameters that hold a `ramp` give a policy that is continuous in its observation."""
 
 
 class Heads(NamedTuple):
@@ -58,7 +62,8 @@ class Actor:
         if self.network is not None:
             return jax.tree.unflatten(structure, map(encoding.scaled, params["scales"], leaves)), time, None
         encoded = list(map(encoding.encode, params["scales"], leaves))
-        inputs = [*encoded, *time, *map(encoding.ranks, params["knots"], params["scales"], leaves)]
+        rank = functools.partial(encoding.ranks, ramp=params.get("ramp"))
+        inputs = [*encoded, *time, *map(rank, params["knots"], params["scales"], leaves)]
         if not self.row_width:
             return None, inputs, None
         count, kind = rows.count(self.kind), self.kind
@@ -81,6 +86,8 @@ class Actor:
             "discount": jnp.asarray(discount, jnp.float32),
             "dither": jnp.float32(1),
         }
+        if self.kind.real:
+            params["ramp"] = jnp.float32(_RAMP)
         if self.row_width:
             params["columns"] = encoding.blank_scales(rows.table(leaves, rows.count(self.kind))[0])
         inputs = self._inputs(params, observation, jnp.int32(0), self.kind.joined(None))
@@ -141,7 +148,11 @@ class Actor:
     def pick(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
         """The executable policy's draw. See `kernels.sampling`."""
         law, kind = self.heads(params, observation, layer, legal).law, self.kind
-        if kind.real:  # The difference of two Gumbel numbers is logistic, which is near enough normal.
+        if "ramp" in params:
+            readings = map(encoding.scaled, params["scales"], jax.tree.leaves(observation))
+            noise = trunk.smooth_noise(jnp.concatenate([x.ravel() for x in readings]), layer, law[0].size)
+            return sampling.pick(kind, law, params["dither"] * noise.reshape(kind.shape))
+        if kind.real:  # A policy file of version 4. The difference of two Gumbel numbers is nearly normal.
             noise = trunk.dither(observation, layer, law.size).reshape(law.shape)
             return sampling.pick(kind, law, params["dither"] * (noise[0] - noise[1]) / 1.8)
         law = jnp.where(legal, jnp.nan_to_num(law), -jnp.inf)
@@ -149,8 +160,8 @@ class Actor:
 
     def describe(self, params: Params) -> str:
         if (dither := float(params["dither"])) > 0:
-            return f"The policy draws from its actor at a temperature of {dither:.2g}, by a fixed dither."
-        return "The policy takes its actor's likeliest action."
+            return f"The policy draws from its actor at a temperature of {dither:.2g}, and needs no key."
+        return f"The policy takes its actor's {'mean' if self.kind.real else 'likeliest'} action."
 
 
 class _Network(nn.Module):

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax.actions import Actions
+from rvfs_jax.checks import check_within
 from rvfs_jax.kernels import sampling
 from rvfs_jax.kernels.backup import greedy
 from rvfs_jax.kernels.rollout import ask
@@ -21,6 +22,9 @@ from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, PyTree, take, to_device
+
+MOST_TEMPERATURE = 100.0
+"""Past this a policy is noise alone."""
 
 
 class Examples(NamedTuple):
@@ -111,6 +115,20 @@ class Policy:
 
     def __call__(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Array:
         return self._act(obs, *self._checked(obs, layer, legal))
+
+    def with_temperature(self, temperature: ArrayLike) -> Policy:
+        """This policy with other noise: 0 gives the likeliest action or the mean, and 1 the noise of training.
+
+        Raises:
+            ValueError: if the policy is not the stream's, since no other has noise.
+        """
+        if not isinstance(self.family.value, Actor | ActionValues):
+            raise ValueError(
+                f"{self!r} has no noise, so it takes no temperature. Only the stream's policies do."
+            )
+        check_within("temperature", temperature, MOST_TEMPERATURE, usual=0.5)
+        dither = jnp.full_like(self.params["dither"], temperature, jnp.float32)
+        return dataclasses.replace(self, params=self.params | {"dither": dither})
 
     def action_values(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Any:
         """What each action is thought to return, and `-inf` if it is illegal. It is an estimate, no evidence.

@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvfs_jax.backend import platform
 from rvfs_jax.features import fingerprint, scramble
 from rvfs_jax.protocol import Observation
 
 _PLACED, _POOLED = 512, 32
 """The features of a grid: about this many that belong to a place, and this many that do not."""
+
+_FREQUENCY = 4.0
+"""Of `smooth_noise`, in radians for a move of one deviation."""
 
 Params = dict[str, Any]
 """`scales` for each leaf, the network's `weights`, the `units` of its values, and the `dither`."""
@@ -66,7 +70,7 @@ class _Grid(nn.Module):
         inputs = kernel**2 * x.shape[2]
         placed = _Filters(int(np.clip(_PLACED // (rows * columns), 16, 128)), name="placed")(inputs)
         pooled = self.param("anywhere", nn.initializers.lecun_normal(), (inputs, _POOLED), jnp.float32)
-        if jax.default_backend() == "cpu":  # It is slow at a convolution's gradient inside a loop.
+        if platform() == "cpu":  # It is slow at a convolution's gradient inside a loop.
             shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
             patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
             responses, anywhere = patches @ placed[0], _pool(patches, pooled)
@@ -106,3 +110,19 @@ def dither(observation: Observation, layer: Array, num_actions: int) -> Array:
     seed = scramble(fingerprint(observation)[0] + jnp.asarray(layer).astype(jnp.uint32))
     bits = scramble(seed + scramble(np.arange(1, num_actions + 1, dtype=np.uint32)))
     return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) / 2**23))
+
+
+def smooth_noise(readings: Array, layer: Array, count: int) -> Array:
+    """`[count]` numbers of mean 0 and variance 1 that are continuous in `readings [n]`, of about size 1.
+
+    Each is a random Fourier feature, whose phase is drawn anew for each layer.
+    """
+    entries = np.arange(1, count * len(readings) + 1, dtype=np.uint32).reshape(count, -1)
+    frequencies = np.where(scramble(entries) >> 31, 1, -1).astype(np.float32) * (
+        _FREQUENCY / len(readings) ** 0.5
+    )
+    seed = scramble(jnp.asarray(layer).astype(jnp.uint32) + 1)
+    phases = (scramble(seed + scramble(np.arange(1, count + 1, dtype=np.uint32))) >> 8).astype(
+        jnp.float32
+    ) / 2**24
+    return 2**0.5 * jnp.sin(frequencies @ jnp.nan_to_num(readings) + 2 * np.pi * phases)

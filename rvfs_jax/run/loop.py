@@ -365,7 +365,7 @@ class Run:
         )
         known = background.wait_for([work], background.GRACE_SECONDS)[0] if self.host else work()
         now.random, now.judged = None if known is None else list(known), len(now.rounds)
-        now.ledger.by_phase = ledger.by_phase
+        now.ledger.by_phase, now.ledger.calls = ledger.by_phase, ledger.calls
         self._charge("random")
 
     def _checkpoint(self) -> float:
@@ -462,6 +462,7 @@ class Run:
             status=status,
             message=message,
             simulator_steps=now.ledger.steps,
+            simulator_calls=now.ledger.calls,
             steps_by_phase=dict(now.ledger.by_phase),
             values=outcome.values,
             notes=tuple(outcome.notes),

@@ -40,6 +40,7 @@ class Result:
     baseline_score: Score | None = None  # in the paired test, if there was a baseline and a budget to test it
     gain: Score | None = None  # of the learnt policy over the baseline there, with its 95% `interval`
     improved: bool | None = None  # whether that gain was shown. If not, `policy` is the baseline.
+    simulator_calls: int = 0  # the batched calls that came one after another, which set an accelerator's time
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""
@@ -59,6 +60,7 @@ class Result:
         }
         plain = (
             "simulator_steps",
+            "simulator_calls",
             "seconds",
             "compile_seconds",
             "devices",

@@ -32,8 +32,8 @@ from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
 from rvfs_jax.run.folder import POLICY
 
-VERSION = 4
-"""Version 2 adds `points`, 3 `names`, and 4 parts, `bounds` and a horizon of null.
+VERSION = 5
+"""Version 2 adds `points`; 3 `names`; 4 parts, `bounds` and a horizon of null; and 5 an actor's `ramp`.
 
 A policy is written as the lowest that holds it, for older code.
 """
@@ -68,10 +68,9 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     single = policy.members if isinstance(policy, Mixture) else policy
     weights = policy.weights if isinstance(policy, Mixture) else None
     points = {name: x for name in ("points", "bounds") if (x := getattr(single, name)) is not None}
-    plain = single.kind.single and single.horizon is not None
     skeleton, arrays = codec.encode({"params": single.params, "weights": weights, **points}, types={})
     header = {
-        "version": VERSION if not plain else 3 if single.names else 2 if points else 1,
+        "version": _version(single),
         **({"names": single.names} if single.names else {}),
         "family": _describe(single.family.value),
         "horizon": single.horizon,
@@ -85,6 +84,16 @@ def save(path: str | os.PathLike[str], policy: Policy | Mixture) -> None:
     text = json.dumps(header)
     metadata = {_ENTRY: text, "sha256": _checksum(text, arrays)}
     write_to(path, _in_order(safetensors.numpy.save({str(i): a for i, a in enumerate(arrays)}, metadata)))
+
+
+def _version(policy: Policy) -> int:
+    if isinstance(policy.family.value, Actor) and "ramp" in policy.params:
+        return 5
+    if not policy.kind.single or policy.horizon is None:
+        return 4
+    if policy.names:
+        return 3
+    return 1 if policy.points is None else 2
 
 
 def _in_order(data: bytes) -> bytes:

@@ -137,10 +137,21 @@ def write_kinds(path):
     """A network for each kind of action, with some observations and what it does at them."""
     for name, make in KINDS.items():
         policy = rvfs.train(jax.random.key(0), env := make(), rvfs.Stream(hidden=4), max_steps=20_000).policy
-        seen = rvfs.rollout(jax.random.key(0), env, policy, steps=8).observations
-        rvfs.save(path / f"{name}.safetensors", policy)
-        actions = jax.vmap(policy, (0, None))(seen, 0)
-        (path / f"{name}.json").write_text(json.dumps([seen.tolist(), actions.tolist()]) + "\n")
+        write_with_actions(path / name, env, policy)
+
+
+def write_with_actions(path, env, policy):
+    seen = rvfs.rollout(jax.random.key(0), env, policy, steps=8).observations
+    rvfs.save(path.with_suffix(".safetensors"), policy)
+    actions = jax.vmap(policy, (0, None))(seen, 0)
+    path.with_suffix(".json").write_text(json.dumps([seen.tolist(), actions.tolist()]) + "\n")
+
+
+def write_smooth(path):
+    """A controller with noise, which is continuous in its observation."""
+    env, key = rvfs_envs.make("raft", 8), jax.random.key(0)
+    policy = rvfs.train(key, env, rvfs.Stream(hidden=4, temperature=1), max_steps=5000).policy
+    write_with_actions(path / "smooth", env, policy)
 
 
 def write_stream_run(path):
@@ -154,6 +165,7 @@ if __name__ == "__main__":
         ("policy-v2", write_points),
         ("policy-v3", write_names),
         ("policy-v4", write_kinds),
+        ("policy-v5", write_smooth),
         (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),
         (f"stream-run-v{stream.SCHEMA}", write_stream_run),

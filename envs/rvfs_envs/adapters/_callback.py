@@ -16,12 +16,17 @@ def call(function: Callable[..., Any], shapes: Any, *args: Any) -> Any:
     `pure_callback` copies large arguments on XLA's own threads. On a CPU it occupies one of those itself, so
     with a single core it waits for ever. There the function reads and writes XLA's buffers instead.
     """
+
+    def on_numpy(*arrays: Any) -> Any:
+        # Indexing a `jax.Array` compiles, which can deadlock inside a callback.
+        return function(*jax.tree.map(np.asarray, arrays))
+
     if jax.default_backend() != "cpu":
-        return jax.pure_callback(function, shapes, *args, vmap_method="broadcast_all")
+        return jax.pure_callback(on_numpy, shapes, *args, vmap_method="broadcast_all")
 
     def in_place(_context: Any, out: Any, *buffers: Any) -> None:
         try:
-            results = function(*jax.tree.map(np.asarray, buffers))
+            results = on_numpy(*buffers)
         except BaseException:
             # XLA keeps only the text. `pure_callback` logs the object here too, where `train` looks for it.
             # Going straight to the filters, it gets there however logging is set up.

@@ -36,18 +36,18 @@ class BraxAdapter(JaxAdapter):
         prove(self, name, self._own_step)
 
     def _reset(self, key: jax.Array) -> AdapterState:
-        return _wrap(
-            self.env.reset(
-                jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
-            )
-        )
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+        with jax.default_matmul_precision("highest"):
+            return _wrap(self.env.reset(key))
 
     def _step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> Any:
         inner = jax.tree.map(lambda x: x, state.inner)  # A step writes into the dicts that it is given.
         if "rng" in inner.info:
             inner.info["rng"] = rekeyed(key, inner.info["rng"])
         action = action if self.action_points is None else jnp.asarray(self.action_points)[action]
-        return self.env.step(inner, action)
+        # brax asks for no precision, so a GPU would run its physics in TF32, with 10 bits.
+        with jax.default_matmul_precision("highest"):
+            return self.env.step(inner, action)
 
     def _own_step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[Any, ...]:
         after = self._step(key, state, action)

@@ -24,6 +24,10 @@ class NavixAdapter(JaxAdapter):
         self._settle(name)
         prove(self, name, self._own_step)
 
+    def describe_state(self, state: AdapterState) -> Any:
+        """What a search reads. The last action and its events would keep equal states from merging."""
+        return state.inner.state.grid, state.inner.state.entities
+
     def _reset(self, key: jax.Array) -> AdapterState:
         return _wrap(self.env.reset(jax.random.bits(key, (2,), jnp.uint32)))
 

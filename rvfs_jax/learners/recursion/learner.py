@@ -81,7 +81,7 @@ class Learner:
     epsilon: float
     known_span: float  # the range of the returns that were seen beforehand
     next_key: Callable[[], Array]
-    spend: Callable[[str, int], None]  # is told a phase's steps before they are made, and may raise
+    spend: Callable[[str, int, int], None]  # is told a phase's steps before they are made, and may raise
 
     def init(self, state: Recursion) -> None:
         """Empty the core sets, and make every value 0."""
@@ -111,7 +111,7 @@ class Learner:
         batch, core = self.counts.test, state["cores"][layer]
         if layer == 0:
             return jax.device_get(kernels.start_states(self.next_key(), self.sim, batch))
-        self.spend(phase, batch)
+        self.spend(phase, batch, 1)
         sources = take((core["states"], core["actions"]), np.full(batch, pair))
         states, live, faults = jax.device_get(kernels.next_states(self.next_key(), self.sim, *sources))
         if faults.any():
@@ -122,7 +122,8 @@ class Learner:
         self, phase: str, state: Recursion, planner: Planner, layer: int, states: State
     ) -> kernels.Rollouts:
         """Their widths are in thresholds."""
-        self.spend(phase, self.counts.test * (self.sim.horizon - layer) * (1 + planner.steps_per_call))
+        layers = self.sim.horizon - layer
+        self.spend(phase, self.counts.test * layers * (1 + planner.steps_per_call), 2 * layers)
         threshold, passing = self.epsilon * (self._span(state) or 1), passing_width(self.epsilon)
         if Traits.of(self.values).pointwise:  # No core set is nearer to a draw than its noise.
             passing = max(passing, PASS)
@@ -187,7 +188,7 @@ class Learner:
             for pair in range(size):
                 states = self._next_states("test", state, layer, pair)[0]
                 for row in range(self.counts.test if layer == 0 else 1):
-                    self.spend("test", sim.num_actions * draws)
+                    self.spend("test", sim.num_actions * draws, 1)
                     differs, fault = kernels.varies(self.next_key(), sim, take(states, row), draws)
                     if fault:
                         Fault.check(np.asarray(fault), layer, sim.glimpse(take(states, row)))

@@ -1,4 +1,4 @@
-"""The stream's sizes, from the budget and the memory."""
+"""The stream's sizes, from the budget, the memory and the devices."""
 
 from __future__ import annotations
 
@@ -10,112 +10,244 @@ import jax
 import numpy as np
 from jax import Array
 
+from rvfs_jax.backend import platform
 from rvfs_jax.checks import TooLargeError
-from rvfs_jax.kernels.search import BATCH, Sees
+from rvfs_jax.kernels import novelty
+from rvfs_jax.kernels.beam import Sees
 from rvfs_jax.policies import rows
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import nbytes
 
-_WALKERS, _MOST_WALKERS, _LENGTH = 32, 1024, 32
-_HIDDEN, _ROW_WIDTH = 128, 32
+MOST_SEARCH_SHARE = 0.75
+"""Of the steps. The rest must feed the fit."""
 
-_ACCELERATED_WALKERS, _ACCELERATED_ITERATIONS = 16384, 500
-"""An accelerator steps thousands of walkers in the time of one, so there a run has more, for fewer turns."""
+_LEAST_ENVS = 32
+"""On each device, unless the caller or the memory asks for fewer."""
 
-_RIVALS = 1 / 4
-"""Of the walkers, where an action has parts."""
+_MOST_ENVS, _MOST_ACCELERATED_ENVS = 1024, 16384
 
-_CROWDED = 256
-"""The core set of a task with no end."""
+_LEAST_ITERATIONS, _LEAST_ACCELERATED_ITERATIONS = 2000, 300
+"""A run gets more environments while it keeps this many. An accelerator steps thousands in the time of one."""
 
-_CORE_SIZE, _BEAM = 16384, 512
-"""The most. Each also stays within a sixteenth of the memory."""
+_LENGTH = 32
+_HIDDEN = 128
+_ROW_WIDTH = 32
 
-_LEAST_ITERATIONS, _LEAST_UPDATES = 2000, 3000
-"""A run gets more walkers while it keeps this many iterations. A short run reuses its data."""
+_USUAL_UPDATES = 4000
+"""A run of few iterations takes more gradient steps in each, toward this many in all."""
+
+_BEAM, _WIDE_BEAM = 32, 64
+"""The second is for a device with room for four such searches."""
+
+_HOLDS = 1, 4, 16
+"""A search holds an action for one of these, if that is no more than a sixth of the horizon."""
+
+_CORE_SIZE = 16384
+_FAR_STATES = 256
+
+_START_BATCHES = 8
+"""Fresh starts are kept ready for this many episodes of each environment in an iteration."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """All that is static in a run of the stream. It is JSON, and part of a checkpoint."""
+    """All that is static in a run of the stream. It is JSON, and part of a checkpoint.
 
-    walkers: int
-    length: int  # the steps that each walker takes in an iteration
-    updates: int  # gradient steps in an iteration
-    minibatch: int
-    core_size: int
+    The sizes from `envs` to `start_batches` are each device's own.
+    """
+
     iterations: int
-    beam: int  # the widest search; 0 for none
-    sees: Sees = "state"
-    shared_key: bool = True  # False gives twins starts and keys of their own
-    hidden: int = 128
-    row_width: int = 0
-    rivals: int = 0  # walkers whose every step is drawn again with one part of the action changed
+    length: int  # the calls of the simulator in an iteration
+    updates: int  # the gradient steps in an iteration
+    devices: int
+    envs: int
+    counterfactuals: int  # environments whose every step is drawn again with one part of the action changed
+    minibatch: int
+    slots: int  # the most searches at once
+    beam: int  # the rows of one search
+    core_size: int  # steps of paths
+    far_size: int  # far states of the policy's own episodes; 0 for no restarts from those
+    start_batches: int
+    stride: int  # a path keeps the state of one step in this many, where all would not fit in memory
+    holds: tuple[int, ...]
+    search_share: float | None  # None: by the run's need
+    sees: Sees
+    shared_key: bool  # False gives each of a pair starts and keys of its own
+    accelerated: bool
+    hidden: int
+    row_width: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "holds", tuple(self.holds))  # JSON gives a list.
+
+    @property
+    def num_envs(self) -> int:
+        return self.devices * self.envs
 
     @property
     def batch(self) -> int:
         """The simulator steps of one iteration."""
-        return (self.walkers + self.rivals) * self.length
+        return self.devices * (self.envs + self.counterfactuals) * self.length
+
+    @property
+    def search_rows(self) -> int:
+        return self.slots * self.beam
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """`[envs]`: rows of one number draw on common random numbers."""
+        return np.arange(self.envs, dtype=np.int32) // (1 + self.shared_key)
+
+    def trail_calls(self, horizon: int) -> int:
+        """A search may retest its last step, and takes one more call to find that it has ended."""
+        return -(-(horizon + 2) // self.length) * self.length
 
     def actor(self, sim: Simulator, network: Any = None) -> Actor:
-        kind, horizon = sim.actions, None if sim.endless else sim.horizon
-        shape = kind.shape if kind.real else ()
-        return Actor(horizon, kind.num_actions, self.hidden, shape, self.row_width, not kind.real, network)
+        return _actor(sim, self.hidden, self.row_width, network)
 
 
-def configure(
-    key: Array,
-    sim: Simulator,
-    steps: int,
-    memory: int,
-    core_size: int | None = None,
-    walkers: int | None = None,
-    hidden: int | None = None,
-    network: Any = None,
-) -> Config:
-    """The largest sizes that suit a run of `steps`. `key` is read for its type.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """What the caller has set. None is chosen here."""
+
+    num_envs: int | None = None
+    hidden: int | None = None
+    core_size: int | None = None
+    beam: int | None = None
+    hold: int | None = None
+    search_share: float | None = None
+    sees: Sees = "state"
+    shared_key: bool = True
+    restarts: bool = True
+    network: Any = None
+
+
+def _actor(sim: Simulator, hidden: int, row_width: int, network: Any) -> Actor:
+    kind = sim.actions
+    return Actor(
+        horizon=None if sim.endless else sim.horizon,
+        num_actions=kind.num_actions,
+        hidden=hidden,
+        shape=kind.shape if kind.real else (),
+        row_width=row_width,
+        advantages=not kind.real,
+        network=network,
+    )
+
+
+def _power_of_two(number: float, least: int, most: int) -> int:
+    """The largest that is within `number`, clipped."""
+    return int(np.clip(1 << max(int(number), 1).bit_length() - 1, least, most))
+
+
+def _fit_sizes(samples: int, iterations: int) -> tuple[int, int]:
+    """The gradient steps of an iteration, and the size of a minibatch, for a batch of `samples`.
+
+    A narrow batch is read twice. A wide one holds more than the policy can use before it has moved too far
+    for the clip, so once is enough.
+    """
+    updates = int(np.clip(_USUAL_UPDATES // max(iterations, 1), 4, 32))
+    epochs = 2 if samples <= 16384 else 1
+    return updates, min(max(epochs * samples // updates, 128), samples)
+
+
+def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishes) -> Config:
+    """The largest sizes that suit a run of `steps`, with `memory` bytes. `key` is read for its type.
 
     Raises:
-        TooLargeError: if the smallest would not fit in `memory` bytes.
+        TooLargeError: if the smallest would not fit.
     """
     state = jax.eval_shape(Simulator.init, sim, key)
     observation = jax.eval_shape(Simulator.observe, sim, state)
-    count, kind, given = rows.count(sim.actions), sim.actions, walkers
-    has_rows = count and jax.eval_shape(lambda x: rows.table(x, count), jax.tree.leaves(observation)).size
-    shapes = {"hidden": hidden or _HIDDEN, "row_width": _ROW_WIDTH * bool(has_rows and network is None)}
-    actor = Config(0, 0, 0, 0, 0, 0, 0, **shapes).actor(sim, network)  # type: ignore[arg-type]
+    leaves, sets, devices = jax.tree.leaves(observation), rows.count(sim.actions), sim.num_devices
+    has_rows = sets and jax.eval_shape(lambda x: rows.table(x, sets), leaves).size and wishes.network is None
+    actor = _actor(sim, wishes.hidden or _HIDDEN, _ROW_WIDTH * bool(has_rows), wishes.network)
     params = jax.eval_shape(lambda x: actor.init(key, x, 1), observation)
-    entries = sum(leaf.size for leaf in jax.tree.leaves(observation))
-    # A step of the walk is held about three times, and the fit widens each entry to several floats.
-    row = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions + count * actor.row_width)
-    place, fixed = 3 * (nbytes(state) + 16), 8 * nbytes(params) + (8 << 20)
+    entries = sum(leaf.size for leaf in leaves)
 
-    fast = jax.default_backend() != "cpu" and not getattr(sim.env.value, "host", False)
-    turns, most = (
-        (_ACCELERATED_ITERATIONS, _ACCELERATED_WALKERS) if fast else (_LEAST_ITERATIONS, _MOST_WALKERS)
-    )
-    wanted = max(steps // (_LENGTH * turns), 1)
-    walkers = given or int(np.clip(1 << wanted.bit_length() - 1, _WALKERS, most))
-    length, least = int(np.clip(steps // (16 * walkers), 1, _LENGTH)), (core_size or 1) * place
-    while (spare := memory - fixed - sim.round_up(walkers) * (length + 4) * (row + place // 4)) < least:
-        if (given or walkers <= 16) and length <= 4:
+    host = bool(getattr(sim.env.value, "host", False))
+    accelerated = platform(sim.mesh) != "cpu" and not host
+    searches = wishes.search_share != 0 and not sim.endless
+    if wishes.num_envs:
+        envs = 2 * math.ceil(wishes.num_envs / (2 * devices))
+    else:
+        iterations = _LEAST_ACCELERATED_ITERATIONS if accelerated else _LEAST_ITERATIONS
+        most = _MOST_ACCELERATED_ENVS if accelerated else _MOST_ENVS
+        envs = _power_of_two(steps / (_LENGTH * iterations * devices), _LEAST_ENVS, most)
+    wished_beam = searches and wishes.beam and wishes.beam + wishes.beam % 2
+    if wished_beam and wished_beam > envs and wishes.num_envs:
+        raise ValueError(
+            f"A search runs in the environments' own batch, but beam is {wishes.beam:,} and a device has "
+            f"{envs:,} environments. Lower beam (--beam), or raise num_envs (--num-envs) or leave it out."
+        )
+    envs = max(envs, wished_beam or 0)
+    length = _power_of_two(steps / (16 * envs * devices), 1, _LENGTH)
+
+    # An array that compiled code carries is held about three times, and the fit widens each entry.
+    state_bytes = 3 * (nbytes(state) + 32)
+    step_bytes = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions + sets * actor.row_width)
+    fixed = 8 * nbytes(params) + (8 << 20) + (wishes.core_size or 1) * state_bytes // devices
+
+    def spare() -> int:
+        return memory - fixed - envs * ((length + 4) * step_bytes + (3 + length // 4) * state_bytes)
+
+    while spare() < 0:
+        narrowest = bool(wishes.num_envs) or envs // 2 < max(wished_beam or 0, 16)
+        if narrowest and length <= 4:
             raise TooLargeError(
-                f"The stream needs at least {(memory - spare + least) / 2**30:,.3g} GiB for "
-                f"observations of {entries:,} entries, states of {nbytes(state):,} bytes and a core set of "
-                f"{core_size or 1:,}, but memory allows {memory:,} bytes. Raise memory (--memory-gib), or "
-                "make the observation, the state, core_size, hidden or num_envs smaller."
+                f"The stream needs at least {(memory - spare()) / 2**30:,.3g} GiB for observations of "
+                f"{entries:,} entries, states of {nbytes(state):,} bytes and a core set of "
+                f"{wishes.core_size or 1:,}, but memory allows {memory:,} bytes. Raise memory (--memory-gib), "
+                "or make the observation, the state, core_size, hidden or num_envs smaller."
             )
-        walkers, length = (walkers // 2, length) if walkers > 16 and not given else (walkers, length // 2)
-    walkers = 2 * sim.round_up(walkers // 2)
-    rivals = sim.round_up(math.ceil(_RIVALS * walkers)) * (len(kind.sizes) > 1)
-    batch, iterations = walkers * length, steps // ((walkers + rivals) * length)
-    updates = int(np.clip(_LEAST_UPDATES // max(iterations, 1), 4, 32))
-    minibatch = min(max(batch // updates * 2, 128), batch)
-    size = core_size or int(
-        np.clip(min(spare // 2, 3 * memory // 16) // place, 1, min(_CORE_SIZE, steps // 16 + 1))
+        envs, length = (envs, length // 2) if narrowest else (envs // 2, length)
+
+    # The trails, the paths' core set and the far states each get a like part of what is left.
+    room = min(spare() // 3, 3 * memory // 16)
+    beam = wished_beam or min(_WIDE_BEAM if envs >= 4 * _WIDE_BEAM else _BEAM, envs)
+    share = 0.5 if wishes.search_share is None else wishes.search_share
+    slots = searches * min(math.ceil(share * envs / beam), envs // beam)
+
+    def slot_bytes(stride: int) -> int:
+        layers = sim.horizon + 2 * length
+        numbers = 12 * (novelty.SLOTS + beam * (2 * beam + layers * (3 + math.prod(sim.actions.shape))))
+        return numbers + beam * (layers // stride + length) * state_bytes
+
+    # The host copies a run's arrays before each iteration, so that a signal can undo it.
+    stride, trail_room = 1, room // 4 if host else room
+    while stride < length and slots * slot_bytes(stride) > trail_room:
+        stride *= 2
+    slots = min(slots, room // slot_bytes(stride))
+    held = max(room // state_bytes, 1)
+    if wishes.core_size:
+        core_size = -(-wishes.core_size // devices)
+    else:
+        core_size = min(held, max(_CORE_SIZE, 16 * envs), steps // (16 * devices) + 1)
+    far_size = core_size if sim.endless and wishes.core_size else min(held, max(_FAR_STATES, envs))
+
+    counterfactuals = math.ceil(envs / 4) * (len(sim.actions.sizes) > 1)
+    iterations = steps // (devices * (envs + counterfactuals) * length)
+    updates, minibatch = _fit_sizes(devices * envs * length, iterations)
+    return Config(
+        iterations=iterations,
+        length=length,
+        updates=updates,
+        devices=devices,
+        envs=envs,
+        counterfactuals=counterfactuals,
+        minibatch=max(minibatch // (2 * devices), 1) * 2,
+        slots=slots,
+        beam=beam if slots else 0,
+        core_size=core_size if slots else 1,
+        far_size=far_size * wishes.restarts,
+        start_batches=1 + min(max(_START_BATCHES, -(-length // sim.horizon)), length, held // envs),
+        stride=stride,
+        holds=(wishes.hold,) if wishes.hold else tuple(x for x in _HOLDS if x == 1 or 6 * x <= sim.horizon),
+        search_share=wishes.search_share,
+        sees=wishes.sees,
+        shared_key=wishes.shared_key,
+        accelerated=accelerated,
+        hidden=actor.hidden,
+        row_width=actor.row_width,
     )
-    room = min(spare - (size + sim.horizon) * place, 3 * memory // 16)  # A path holds a state for each layer.
-    beam = int(np.clip(room // (place + 16 * (sim.horizon + 2 * sim.num_actions)), 0, _BEAM)) // BATCH * BATCH
-    size, beam = (core_size or min(size, _CROWDED), 0) if sim.endless else (size, beam)
-    return Config(walkers, length, updates, minibatch, size, iterations, beam, rivals=rivals, **shapes)  # type: ignore[arg-type]

@@ -1,118 +1,58 @@
-"""One iteration of the stream: search if it is due, then walk and fit."""
+"""One iteration of the stream: choose the resets, step the batch, and fit."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from rvfs_jax.checks import check_key
 from rvfs_jax.kernels import sampling
-from rvfs_jax.kernels.keys import forks
+from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.rollout import ask
-from rvfs_jax.kernels.search import BATCH, search
-from rvfs_jax.learners.stream import fit
+from rvfs_jax.learners.stream import advantages, fit, resets
+from rvfs_jax.learners.stream.advantages import Examples, Experience
+from rvfs_jax.learners.stream.collect import Batch, Collector, Rows, Steps, lent_rows
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Core
-from rvfs_jax.learners.stream.effort import Effort
+from rvfs_jax.learners.stream.loss import Losses, Weights
 from rvfs_jax.learners.stream.muon import muon
+from rvfs_jax.learners.stream.pooling import Devices
+from rvfs_jax.learners.stream.schedule import Returns, Schedule
+from rvfs_jax.learners.stream.searches import Slots, Trail
+from rvfs_jax.learners.stream.starts import Starts
+from rvfs_jax.learners.stream.state import Info, Shard, State
+from rvfs_jax.learners.stream.tuning import Tuning
 from rvfs_jax.learners.stream.units import Moments
-from rvfs_jax.learners.stream.walk import Starts, Walkers, streams_of, walk
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.lookahead import Lookahead
 from rvfs_jax.policies.planner import Planner, SharedKeyPlanner
 from rvfs_jax.protocol import Fault, Simulator, all_finite
-from rvfs_jax.pytrees import Bundle, if_so, select, take
+from rvfs_jax.pytrees import Bundle, repeat, select
 
-_LEARNING_RATE = 6e-3
+_HINT_SHARE = 1 / 8
+"""The steps of paths in a gradient step, beside its minibatch."""
 
-_ENTROPY, _CLONED_ENTROPY, _PARTS_ENTROPY = 0.02, 0.06, 0.1
-"""Its weight. A clone of a baseline starts out too sure, and parts must stay unsure until they act as one."""
+_LEAST_ON_POLICY = 1 / 8
+"""An iteration in which searches leave the environments less than this share of the steps is not fitted."""
 
-_DISCOUNT = 0.99
-"""It is a device for learning, which a horizon within its reach does not get, nor a task with no end."""
+_CLONING_SPAN = 0.08
+"""The share of a run that only clones a baseline."""
 
-_SENT = 0.5
-"""The share of walkers that start on paths, at the most need. It falls to 0 over the run."""
+_BASELINE_SPAN = 0.25
+"""The share of a run by which the baseline is let go."""
 
-_IMITATION, _UNTIL, _SHOWN = 0.3, 0.5, 1 / 8
-"""Its weight at the most need; the share of the run in which that falls to 0; its share of a minibatch."""
+_BASELINE_WEIGHT = 0.3
+"""Of its labels, when the cloning ends."""
 
-_LONGEST_SEARCH = 0.05
-"""The share of a run that one search may take at the most need."""
-
-_CLONING, _HELD, _HOLD = 0.08, 0.25, 0.3
-"""The share of a run that only clones a baseline; the share by which it is let go; its weight at first."""
-
-_LIFE, _SHORT_LIFE, _FROM_CORE = 64, 8, 0.25
-"""With no end: the iterations that a walker lasts, if fresh or from the core set; the latter's share."""
-
-_PLANNER_SAMPLES, _PLANNER_STEPS = 8, 256
-
-
-class State(NamedTuple):
-    """A run of the stream between two iterations."""
-
-    iteration: Array  # [] int32
-    period: Array  # [2] int32: the iterations between which the learning rate falls to 0
-    owed: Array  # [] int32: the steps taken beyond a batch for each iteration. It is at most 0 at the end.
-    model: fit.Model
-    walkers: Walkers
-    starts: Starts
-    core: Core
-    effort: Effort
-
-    @property
-    def span(self) -> Array:
-        return jnp.maximum(self.period[1] - self.period[0], 1).astype(jnp.float32)
-
-    @property
-    def progress(self) -> Array:
-        return ((self.iteration - self.period[0]).astype(jnp.float32) / self.span).clip(0, 1)
-
-
-class Info(NamedTuple):
-    """What one iteration did. All but `fault_observation` are `[]`."""
-
-    simulator_steps: Array  # int32, a search's included
-    episodes: Array  # int32: those from fresh starts that ended; with no end, those under way
-    return_sum: Array  # float32: their returns, or mean rewards, with actions drawn from the actor
-    core_size: Array  # int32
-    fault: Array  # int32: not 0 if the simulator gave a NaN or an infinity. That episode was ended.
-    fault_layer: Array  # int32: 0 if there is no fault
-    fault_observation: Array  # [9] float32: the first entries of the stepped state's, padded with infinities
-    searches: Array  # int32: 0 or 1
-    paths: Array  # int32: 1 if the search beat the policy
-    search_steps: Array  # int32
-    diverged: Array  # int32: 1 if the fit gave weights that are not finite, and was undone
-    loss: (
-        Array  # float32, as are the rest: see `fit.Losses`. All are 0 in an iteration that pays for a search.
-    )
-    policy_loss: Array
-    value_loss: Array
-    td_error: Array
-    entropy: Array
-    gradient_norm: Array
-
-    @staticmethod
-    def zeros() -> Info:
-        floats = dict.fromkeys(("return_sum", *fit.Losses._fields), jnp.float32(0))
-        floats["fault_observation"] = jnp.zeros(Fault.SHOWN + 1, jnp.float32)
-        return Info(**dict.fromkeys(Info._fields, jnp.int32(0)) | floats)
-
-    def faulted(self, code: Array, layer: Array, glimpse: Array) -> Info:
-        """With this fault, if it is one and the first."""
-        first, old = (code != Fault.NONE) & (self.fault == Fault.NONE), self[4:7]
-        code, layer, glimpse = (
-            jnp.where(first, x, y).astype(y.dtype) for x, y in zip((code, layer, glimpse), old, strict=True)
-        )
-        return self._replace(fault=code, fault_layer=layer, fault_observation=glimpse)
+_PLANNER_SAMPLES = 8
+_PLANNER_STEPS = 256
 
 
 def _check(state: State) -> None:
@@ -135,8 +75,10 @@ class Learner:
 
     sim: Simulator
     config: Config = dataclasses.field(metadata={"static": True})
-    learning_rate: Array | None = None  # at the start. None is the usual one, and so for the others.
+    tuning: Tuning
+    learning_rate: Array | None = None  # at the start. None is chosen, and so for the others.
     discount: Array | None = None
+    temperature: Array | None = None
     network: Bundle[Any] | None = None
     optimizer: Bundle[Any] | None = None  # a transformation, or a function from a learning rate to one
     baseline: Bundle[Any] | None = None  # a rule or a policy, to clone at first
@@ -150,177 +92,300 @@ class Learner:
     def actor(self) -> Actor:
         return self.config.actor(self.sim, self.network and self.network.value)
 
-    def _optimiser(self, progress: Array, calm: Array) -> optax.GradientTransformation:
-        # A long run is held back by the noise of its steps, and not by their number.
-        usual = _LEARNING_RATE * min(2e6 / max(self.iterations * self.config.batch, 1), 1) ** 0.5
-        rate = (usual if self.learning_rate is None else self.learning_rate) * (1 - progress)
-        if self.optimizer is None:
-            return muon(rate, calm)
-        return own(rate) if callable(own := self.optimizer.value) else own
-
     @jax.jit
     def init(self, key: Array) -> State:
         """The state before the first iteration. It takes no simulator step."""
         check_key(key)
-        (starting, weighting), sim, streams = forks(key, 2), self.sim, streams_of(self.config)
-        starts = Starts.draw(starting, sim, self.config.walkers, jnp.array(False))
-        one, usual = (
-            take(starts.state, 0),
-            jnp.where(sim.endless | (sim.horizon * (1 - _DISCOUNT) < 1.001), 1, _DISCOUNT),
+        sim, config, (starting, weighting) = self.sim, self.config, forks(key, 2)
+        start = sim.init(starting)
+        params = self.actor.init(weighting, sim.observe(start), self._discount(Schedule.begin(config)))
+        optimiser = self._optimiser(jnp.float32(0), jnp.float32(1))
+        rows = Rows.starting(repeat(start, config.envs))
+        slots = Slots.idle(sim, config, start) if config.slots else None
+        shard = Shard(
+            batch=Batch(rows, Starts.blank(start, config.start_batches * config.envs), slots),
+            waiting=rows,
+            trail=slots and Trail.blank(slots, config, sim.horizon),
+            paths=Core.empty(start, sim.actions.blank(), config.core_size),
+            far=Core.empty(start, sim.actions.blank(), max(config.far_size, 1)),
         )
-        params = self.actor.init(
-            weighting, sim.observe(one), usual if self.discount is None else self.discount
-        )
-        momenta = self._optimiser(jnp.float32(0), jnp.float32(1)).init(params["weights"])
         return State(
-            jnp.int32(0),
-            jnp.array([0, self.iterations], jnp.int32),
-            jnp.int32(0),
-            fit.Model(params, momenta, Moments.zeros()),
-            Walkers.at(take(starts.state, streams), jnp.zeros_like(streams), fresh=True),
-            starts._replace(used=streams[-1] + 1),
-            Core.empty(one, sim.actions.blank(), self.config.core_size),
-            Effort.begin(),
+            iteration=jnp.int32(0),
+            period=jnp.array([0, self.iterations], jnp.int32),
+            model=fit.Model(params, optimiser.init(params["weights"]), Moments.zeros()),
+            schedule=Schedule.begin(config),
+            shards=shard if sim.mesh is None else repeat(shard, config.devices),
         )
+
+    def _layout(self) -> State:
+        """Which axes of a state are split among the devices."""
+        assert self.sim.mesh is not None
+        whole: Any = PartitionSpec()
+        return State(whole, whole, whole, whole, shards=PartitionSpec(self.sim.mesh.axis_names))  # type: ignore[arg-type]
+
+    def placed(self, state: State) -> State:
+        """`state` on the devices as `step` returns it, so that it causes no second trace."""
+        if (mesh := self.sim.mesh) is None:
+            return jax.device_put(state)
+        return jax.device_put(state, State(*(NamedSharding(mesh, spec) for spec in self._layout())))  # type: ignore[arg-type]
 
     @jax.jit
     def step(self, key: Array, state: State) -> tuple[State, Info]:
-        """One iteration, at a cost of `info.simulator_steps`.
-
-        Each is worth one batch of steps. Those after a search do nothing until it is paid for.
-        """
+        """One iteration, at a cost of `info.simulator_steps`, which is the same for each."""
         _check(state)
         check_key(key)
-        (searching, learning), effort, batch = forks(key, 2), state.effort, self.config.batch
-        effort = effort._replace(credit=effort.credit + effort.share * (1 - state.progress) * batch)
-        both = state._replace(effort=effort), Info.zeros()
-        if self.config.beam:
-            due = effort.due & (state.owed <= 0) & (state.iteration < state.period[1] - 1)
-            both = if_so(due, functools.partial(self._search, searching), both)
-        state, info = if_so(both[0].owed <= 0, functools.partial(self._learn, learning), both)
-        info = info._replace(core_size=state.core.size)
-        return state._replace(iteration=state.iteration + 1, owed=state.owed - batch), info
+        if (mesh := self.sim.mesh) is None:
+            return self._iterate(key, state, Devices())
+        devices = Devices(mesh.axis_names)
 
-    def _search(self, key: Array, both: tuple[State, Info]) -> tuple[State, Info]:
-        """Search from a fresh start, guided by the network, and keep the path if it beats the policy."""
-        (state, info), config, (picking, searching) = both, self.config, forks(key, 2)
-        effort, params = state.effort, state.model.params
-        longest = jnp.minimum(effort.share / 4, _LONGEST_SEARCH) * state.span
-        longest = jnp.minimum(longest, (state.period[1] - state.iteration - 1).astype(jnp.float32))
+        def on_one_device(learner: Learner, key: Array, state: State) -> tuple[State, Info]:
+            state = state._replace(shards=jax.tree.map(lambda x: x.squeeze(0), state.shards))
+            state, info = learner._iterate(fork(key, devices.index), state, devices)
+            return state._replace(shards=jax.tree.map(lambda x: x[None], state.shards)), info
 
-        def guide(*seen: Any) -> tuple[Array, Array]:
-            value, law, _ = self.actor.heads(params, *seen)
-            return value, effort.trust * law
-
-        path = search(
-            searching,
-            self.sim,
-            take(state.starts.state, jax.random.bits(picking, dtype=jnp.uint32) % config.walkers),
-            beam=config.beam,
-            narrowed=jnp.round(effort.beam / BATCH) * BATCH,
-            enough=effort.bar,
-            max_steps=jnp.minimum(config.batch * longest, 2**27),
-            guide=guide,
-            surprise=jnp.where(effort.lucky, params["units"]["value"], jnp.inf),
-            sees=config.sees,
+        alone, whole = (
+            dataclasses.replace(self, sim=dataclasses.replace(self.sim, mesh=None)),
+            PartitionSpec(),
         )
-        # A discounted value makes too little of the costs that a path cut short has yet to pay.
-        found, steps = path.live.any() & (path.rest >= 0) & (path.worth > effort.bar), path.simulator_steps
-        core = state.core.add(path, params["discount"], found)
-        effort = effort.searched(path, found, config.beam)
-        info = info._replace(
-            simulator_steps=steps, searches=jnp.int32(1), paths=found.astype(jnp.int32), search_steps=steps
-        )
-        return state._replace(owed=state.owed + steps, core=core, effort=effort), info.faulted(*path[-3:])
+        return jax.shard_map(
+            on_one_device,
+            mesh=mesh,
+            in_specs=(whole, whole, self._layout()),
+            out_specs=(self._layout(), whole),
+            check_vma=False,
+        )(alone, key, state)
 
-    def _learn(self, key: Array, both: tuple[State, Info]) -> tuple[State, Info]:
-        """Walk on fresh keys, some walkers from the paths, and fit. The paths count for less and less."""
-        (state, info), sim, config, actor = both, self.sim, self.config, self.actor
-        (sending, showing, walking, fitting), progress = forks(key, 4), state.progress
-        use = state.effort.need * (state.core.size > 0)
-        places = take(state.core.sample(sending, config.walkers), streams_of(config))
-        on_paths = Walkers.at(places.state, places.layer, fresh=False)
-        sent = jnp.arange(config.walkers) // 2 * 2 < _SENT * use * (1 - progress) * config.walkers
+    def _iterate(self, key: Array, state: State, devices: Devices) -> tuple[State, Info]:
+        """Here `state.shards` is this device's own."""
+        sim, config, params = self.sim, self.config, state.model.params
+        resetting, collecting, fitting = forks(key, 3)
+        shard, restarting = self._reset(resetting, state)
+        bar, slots_before = state.schedule.bar(self.tuning), shard.batch.slots
+        limits = bar, params["units"]["value"]
+        collector = Collector(sim, config, self.actor, params, shard.waiting, restarting, limits)
+        batch, steps, last_values = collector.collect(collecting, shard.batch)
+        shard, schedule = shard._replace(batch=batch), state.schedule
+
+        search_steps = devices.sum((~steps.on_policy).sum(dtype=jnp.int32))
+        searches = paths = jnp.int32(0)
+        if slots_before is not None and steps.trail is not None:
+            shard, results = resets.keep_paths(
+                config,
+                shard,
+                slots_before,
+                steps.trail,
+                state.iteration,
+                bar,
+                params["discount"],
+                sim.horizon,
+            )
+            searches, paths = devices.sum(
+                jnp.stack([results.finished, results.found]).sum(1, dtype=jnp.int32)
+            )
+            # Unspent credit does not pile up into a burst.
+            credit = schedule.credit + self._search_share(state) * config.batch - search_steps
+            schedule = schedule.after_searches(results, devices)._replace(
+                credit=jnp.minimum(credit, config.batch)
+            )
         if sim.endless:
-            state = self._renew(showing, state, on_paths)
-        walkers, starts, steps, last = walk(
-            walking, sim, config, actor, state.model.params, state.walkers, state.starts, on_paths, sent
-        )
-
-        hints = state.core.sample(
-            showing, config.updates * int(_SHOWN * config.minibatch) * bool(config.beam)
-        )
-        seen, legal = jax.vmap(lambda x: (sim.observe(x), sim.legal(x)))(hints.state)
-        shown = fit.Examples(
-            seen, hints.layer, legal, sampling.as_pick(hints.action, sim.bounds), hints.worth
-        )
-        model, walked = fit.prepare(actor, state.model, steps, last, state.effort, progress)
-        imitation = _IMITATION * use * state.effort.behind * (1 - progress / _UNTIL).clip(0)
-        bonus = _ENTROPY if self.baseline is None or sim.actions.real else _CLONED_ENTROPY
-        entropy = (1 - progress) * (_PARTS_ENTROPY if config.rivals else bonus)
-        weights, data = fit.Weights(jnp.float32(1), entropy, imitation, jnp.float32(0)), walked.examples
-        if self.baseline is not None:
-            walked, weights = self._hold_to_baseline(state, walked, weights)
-        optimiser = self._optimiser(progress, model.moments.calm)
-        model, losses = fit.descend(fitting, config, actor, model, walked, shown, weights, optimiser)
-        sound = all_finite((model.params["weights"], model.params["units"], model.moments))
-        model = jax.tree.map(lambda new, old: jnp.where(sound, new, old), model, state.model)
-
-        worst = steps.fault.argmax()
-        info = info.faulted(starts.fault, jnp.int32(Fault.AT_START), info.fault_observation)
-        info = info.faulted(
-            steps.fault.max(), data.layer[worst], Fault.glimpse(take(data.observation, worst))
-        )
-        whole, earned, core, effort = steps.whole, steps.earned, state.core, state.effort
-        if sim.endless:
-            whole, earned = walkers.fresh, steps.reward.mean(0)
-            core = core.keep(take(walkers.state, jnp.where(walkers.fresh, last, jnp.inf).argmin()))
+            returns = Returns.of(steps.reward.mean(0), batch.rows.fresh, devices)
         else:
-            effort = effort.walked(earned.ravel(), whole.ravel(), (data.layer == 0) & (sim.horizon > 1))
-        info = info._replace(
-            simulator_steps=info.simulator_steps + config.batch,
-            episodes=whole.sum(dtype=jnp.int32),
-            return_sum=(whole * earned).sum(),
-            diverged=(~sound).astype(jnp.int32),
-            **jax.tree.map(lambda x: jnp.where(sound, x, 0), losses)._asdict(),
-        )
-        return State(*state[:2], state.owed + config.batch, model, walkers, starts, core, effort), info
+            returns = Returns.of(steps.earned, steps.scored, devices)
+            schedule = schedule.after_episodes(
+                returns, 1 / state.span, (state.iteration + 1) / state.span, self.tuning
+            )
+        if config.far_size:
+            shard = resets.keep_far_states(sim, config, shard, last_values)
 
-    def _renew(self, key: Array, state: State, on_core: Walkers) -> State:
-        """With no end, twins now and then begin again together: afresh, or from the core set."""
-        (ending, starting), streams = forks(key, 2), streams_of(self.config)
-        sent = (jnp.arange(self.config.walkers) // 2 * 2 + 2 <= _FROM_CORE * self.config.walkers) & (
-            state.core.size > 0
+        state = state._replace(shards=shard, schedule=schedule)
+        model, losses, fitted = self._fit_if_fed(fitting, state, steps, last_values, devices)
+        finite = all_finite((model.params["weights"], model.params["units"], model.moments))
+        model = jax.tree.map(lambda new, old: jnp.where(finite, new, old), model, state.model)
+        info = Info(
+            simulator_steps=jnp.int32(config.batch),
+            simulator_calls=jnp.int32(config.length),
+            episodes=returns.episodes.astype(jnp.int32),
+            return_sum=returns.episodes * returns.mean,
+            core_size=devices.sum(shard.paths.size + shard.far.size),
+            **_first_fault(steps, batch.starts.fault, devices),
+            searches=searches,
+            paths=paths,
+            search_steps=search_steps,
+            need=schedule.need,
+            updates=(fitted * config.updates).astype(jnp.int32),
+            diverged=(~finite).astype(jnp.int32),
+            **jax.tree.map(lambda x: jnp.where(finite, x, 0), losses)._asdict(),
         )
-        life = jnp.where(sent, _SHORT_LIFE, jnp.maximum(_LIFE, state.span / 32))
-        ends = jax.random.uniform(ending, life.shape, jnp.float32)[streams] * life < 1
-        starts, fresh = state.starts.hand_out(starting, self.sim, ends & ~sent, streams)
-        return state._replace(
-            walkers=select(ends, select(sent, on_core, fresh), state.walkers), starts=starts
+        return state._replace(iteration=state.iteration + 1, model=model), info
+
+    def _search_share(self, state: State) -> Array:
+        if self.config.search_share is not None:
+            return jnp.float32(self.config.search_share)
+        share = self.tuning.least_search_share + self.tuning.most_search_share * state.schedule.need
+        return share * (1 - state.progress)
+
+    def _reliance(self, schedule: Schedule) -> Array:
+        """From 0 to 1: how far the core sets are used. A caller who sets the searches' share wants them used."""
+        return jnp.float32(1) if self.config.search_share else schedule.need
+
+    def _reset(self, key: Array, state: State) -> tuple[Shard, Array]:
+        """The shard as an iteration begins, and `[N]` flags for the rows that restart from a core set in it."""
+        sim, config, shard, schedule = self.sim, self.config, state.shards, state.schedule
+        starting, restarting_key, renewing, planning = forks(key, 4)
+        path_share = jnp.minimum(self._reliance(schedule), schedule.behind) * (1 - state.progress)
+        path_share *= self.tuning.path_restart_share
+        far_share = self.tuning.far_restart_share * (1 + schedule.need) * (1 - schedule.behind)
+        restarts, restarting = resets.choose_restarts(restarting_key, config, shard, path_share, far_share)
+        beginning = jnp.full(config.envs, state.iteration == 0)
+        if sim.endless:
+            beginning |= resets.renewals(renewing, config, restarting, state.span)
+        batch = shard.batch._replace(starts=shard.batch.starts.refill(starting, sim, config.envs))
+        shard = shard._replace(batch=resets.begin_episodes(config, batch, beginning, restarts, restarting))
+        if shard.batch.slots is None:
+            return shard._replace(waiting=restarts), restarting
+
+        # More than their share are begun, since they end early. The credit holds them to it.
+        wanted = jnp.ceil(1.5 * self._search_share(state) * config.envs / config.beam)
+        wanted *= (schedule.credit > 0) & schedule.informed
+        plan = schedule.plan(planning, config, sim.actions.real)
+        shard = resets.launch_searches(sim, config, shard, wanted, plan)
+        lent = lent_rows(config, shard.batch.slots.active)  # type: ignore[union-attr]
+        return shard._replace(waiting=select(lent, shard.waiting, restarts)), restarting & ~lent
+
+    def _fit_if_fed(
+        self, key: Array, state: State, steps: Steps, last_values: Array, devices: Devices
+    ) -> tuple[fit.Model, Losses, Array]:
+        def fitted() -> tuple[fit.Model, Losses]:
+            return self._fit(key, state, steps, last_values, devices)
+
+        if self.config.search_rows <= (1 - _LEAST_ON_POLICY) * self.config.envs:
+            return *fitted(), jnp.array(True)
+        fed = devices.min(steps.on_policy.mean(dtype=jnp.float32)) >= _LEAST_ON_POLICY
+        unfitted = state.model, Losses(*(jnp.float32(0) for _ in Losses._fields))
+        return *jax.lax.cond(fed, fitted, lambda: unfitted), fed
+
+    def _fit(
+        self, key: Array, state: State, steps: Steps, last_values: Array, devices: Devices
+    ) -> tuple[fit.Model, Losses]:
+        actor, config, schedule, progress = self.actor, self.config, state.schedule, state.progress
+        shuffling, hinting = forks(key, 2)
+        reliance = self._reliance(schedule)
+        params = state.model.params | {"discount": self._discount(schedule)}
+        moments = state.model.moments._replace(least=reliance * schedule.lead / 100)
+        params, moments, experience = advantages.estimate(
+            actor, params, moments, steps, last_values, schedule.path_peak, self.tuning, devices
+        )
+        # The scales of the inputs settle as the learning rate falls.
+        rate = jnp.maximum(1 / moments.batches, moments.rate * (1 - progress) ** 2 / 2)
+        params = fit.follow_inputs(actor, params, experience.examples.observation, rate, devices)
+
+        weights = self._weights(state)
+        if self.baseline is not None:
+            experience, weights = self._hold_to_baseline(state, experience, weights)
+        model, losses = fit.descend(
+            actor,
+            fit.Model(params, state.model.optimiser_state, moments),
+            self._optimiser(progress, moments.calm),
+            weights,
+            experience,
+            fit.minibatches(shuffling, config, steps.on_policy.ravel()),
+            self._hints(hinting, state.shards.paths),
+            devices,
+        )
+        if self.sim.actions.real:
+            floor = jnp.log(self.tuning.least_deviation * reliance * schedule.behind * (1 - progress))
+            trained = model.params["weights"]
+            trained = trained | {"spread": jnp.maximum(trained["spread"], floor)}
+            model = model._replace(params=model.params | {"weights": trained})
+        return model, losses
+
+    def _hints(self, key: Array, paths: Core) -> Examples:
+        """`[updates, n]` steps of paths. With none yet, they weigh nothing."""
+        sim, config = self.sim, self.config
+        count = int(_HINT_SHARE * config.minibatch) if config.slots else 0
+        entries = paths.sample(key, config.updates * count)
+        hints = Examples(
+            observation=jax.vmap(sim.observe)(entries.state),
+            layer=entries.layer,
+            legal=jax.vmap(sim.legal)(entries.state),
+            action=sampling.as_pick(entries.action, sim.bounds),
+            target=entries.worth,
+        )
+        return jax.tree.map(lambda x: x.reshape(config.updates, count, *x.shape[1:]), hints)
+
+    def _weights(self, state: State) -> Weights:
+        tuning, schedule = self.tuning, state.schedule
+        if self.config.counterfactuals:
+            entropy = tuning.parts_entropy_weight
+        elif self.sim.actions.real:
+            entropy = tuning.real_entropy_weight
+        else:
+            entropy = tuning.entropy_weight
+        imitation = tuning.imitation_weight * self._reliance(schedule) * schedule.behind
+        imitation *= (state.shards.paths.size > 0) * (1 - state.progress / tuning.imitation_span).clip(0)
+        return Weights(
+            policy=jnp.float32(1),
+            value=tuning.value_weight,
+            entropy=entropy * (1 - state.progress),
+            imitation=imitation,
+            baseline=jnp.float32(0),
+            clip_range=tuning.clip_range,
         )
 
     def _hold_to_baseline(
-        self, state: State, walked: fit.Walked, weights: fit.Weights
-    ) -> tuple[fit.Walked, fit.Weights]:
+        self, state: State, experience: Experience, weights: Weights
+    ) -> tuple[Experience, Weights]:
         """Label the actor's own states with the baseline's actions, as DAgger does, for less and less."""
         assert self.baseline is not None
-        sim, rule, progress = self.sim, self.baseline.value, jnp.where(state.period[0] > 0, 1, state.progress)
+        sim, rule, examples = self.sim, self.baseline.value, experience.examples
+        progress = jnp.where(state.period[0] > 0, 1, state.progress)
 
         def label(observation: Any, layer: Array, legal: Array) -> Array:
             action = ask(rule, sim.endless, observation, layer, sim.actions.split(legal))
             return sampling.as_pick(sim.index_of(action), sim.bounds)
 
-        x, cloning = walked.examples, progress < _CLONING
-        labels = jax.lax.cond(progress < _HELD, lambda: jax.vmap(label)(*x[:3]), lambda: x.action)
-        hold = jnp.where(cloning, 1, _HOLD * ((_HELD - progress) / (_HELD - _CLONING)).clip(0))
-        return walked._replace(label=labels), fit.Weights._make([*(w * ~cloning for w in weights[:3]), hold])
+        labels = jax.lax.cond(
+            progress < _BASELINE_SPAN,
+            lambda: jax.vmap(label)(examples.observation, examples.layer, examples.legal),
+            lambda: examples.action,
+        )
+        cloning = progress < _CLONING_SPAN
+        fading = ((_BASELINE_SPAN - progress) / (_BASELINE_SPAN - _CLONING_SPAN)).clip(0)
+        return experience._replace(label=labels), weights._replace(
+            policy=jnp.where(cloning, 0, weights.policy),
+            entropy=jnp.where(cloning, 0, weights.entropy),
+            imitation=jnp.where(cloning, 0, weights.imitation),
+            baseline=jnp.where(cloning, 1, _BASELINE_WEIGHT * fading),
+        )
+
+    def _discount(self, schedule: Schedule) -> Array:
+        if self.discount is not None:
+            return self.discount
+        tuning = self.tuning
+        horizon = jnp.maximum(tuning.discount_horizon, tuning.delay_horizons * schedule.path_delay)
+        return jnp.where(self.sim.endless | (self.sim.horizon <= tuning.discount_horizon), 1, 1 - 1 / horizon)
+
+    def _optimiser(self, progress: Array, calm: Array) -> optax.GradientTransformation:
+        rate = self.learning_rate
+        if rate is None:
+            updates = float(max(self.iterations, 1) * self.config.updates)
+            rate = self.tuning.learning_rate * jnp.sqrt(jnp.minimum(self.tuning.steady_updates / updates, 1))
+        rate *= 1 - progress
+        if self.optimizer is None:
+            return muon(rate, calm)
+        return own(rate) if callable(own := self.optimizer.value) else own
 
     def policy(self, state: State) -> Policy:
         """The executable policy, as `train` returns it."""
         _check(state)
-        # Where rewards are rare, a policy that is stuck gets no sign of it, and needs all its actor's noise.
-        least = 0.5 * (self.sim.actions.single and not self.sim.endless)
-        params = state.model.params | {"dither": least + (1 - least) * state.effort.need}
+        if self.temperature is not None:
+            temperature = self.temperature
+        elif self.sim.endless or self.sim.actions.real:
+            temperature = jnp.float32(0)
+        else:  # Where rewards are rare, a policy that is stuck gets no sign of it, and needs all its noise.
+            least = 0.5 * self.sim.actions.single
+            temperature = least + (1 - least) * state.model.moments.sparsity
+        params = state.model.params | {"dither": temperature}
         return Policy.of(jax.random.key(0), self.sim, self.actor, params).acting_in(self.sim)
 
     def planner(self, policy: Policy) -> Planner | Lookahead:
@@ -328,3 +393,14 @@ class Learner:
         if self.sim.endless or not self.sim.actions.single:
             return Lookahead(self.sim.for_users(), Bundle(policy), _PLANNER_STEPS)
         return SharedKeyPlanner(self.sim.for_users(), policy.family, policy.params, _PLANNER_SAMPLES)
+
+
+def _first_fault(steps: Steps, at_start: Array, devices: Devices) -> dict[str, Array]:
+    """The fields of `Info` that name a fault: the first call's with one, on the first device with one."""
+    call = steps.fault.any(1).argmax()
+    row = steps.fault[call].argmax()
+    code = jnp.where(at_start, 1, steps.fault[call, row]).astype(jnp.int32)
+    layer = jnp.where(at_start, Fault.AT_START, steps.layer[call, row]).astype(jnp.int32)
+    reports = devices.index == devices.min(jnp.where(code != Fault.NONE, devices.index, 1 << 30))
+    found = {"fault": code, "fault_layer": layer, "fault_observation": steps.glimpse[call]}
+    return devices.sum({name: jnp.where(reports & (code != Fault.NONE), x, 0) for name, x in found.items()})

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.features import ratio, rms
+from rvfs_jax.features import ratio
+from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.trunk import Params
 
@@ -22,27 +23,36 @@ _FORGETTING = 0.05
 _FARTHEST = 30
 """A value moves toward a target at most this many errors away. The actor feels the whole of a reward."""
 
-_DEEPEST, _FAVOURED, _DEEPER = 30, 1.5, 100
-"""A loss is first cut to this many sizes of a gain. An action is favoured at this many times its chance in
-uniform play. A lone loss that strikes one deepens the cut by the last."""
+_DEEPEST = 30
+"""A loss is first cut to this many sizes of a gain."""
+
+_FAVOURED = 1.5
+"""An action is favoured at this many times its probability in uniform play."""
+
+_DEEPER = 100
+"""A lone vast loss that strikes a favoured action deepens the cut by this factor."""
+
+_SPARSE = 0.01
+"""Rewards count as sparse as far as fewer than this share of the steps have an unusual one."""
 
 
 class Moments(NamedTuple):
-    """Running measures, each `[]`."""
+    """Running measures, each `[]`. They are the same on every device."""
 
     batches: Array
-    usual: Array  # the median reward of the first batch; with no end, the long-run mean reward
+    usual: Array  # the median reward of the first batch
+    rewarded: Array  # the share of steps with another reward, an episode's last aside
     least: Array  # no size falls below this, or a sparse reward would come to look like an outlier
-    target: Array
+    target: Array  # the mean of the value's targets
     time: Array  # the mean of `time_left`
     time_variance: Array
     covariance: Array  # of the time left and what the usual reward leaves of the target
     error: Array  # the size of the value's errors
-    advantage: Array  # the size of what is left of them once a twin's is taken away
+    advantage: Array  # the size of what is left of them once the paired environment's is taken away
     losses: Array  # the root mean square of those below 0, in which vast ones count in full
-    alone: Array  # the root mean square of one step's surprises, the vast ones too
-    apart: Array  # the same, of the difference between twins
-    gains: Array  # the size of the surprises above 0
+    alone: Array  # the root mean square of the TD errors, the vast ones too
+    apart: Array  # the same, of their difference within a pair
+    gains: Array  # the size of the TD errors above 0
     doubt: Array  # how often the bound on losses has proved too shallow
 
     @staticmethod
@@ -53,8 +63,15 @@ class Moments(NamedTuple):
     def rate(self) -> Array:
         return jnp.maximum(1 / self.batches, _FORGETTING)
 
-    def _size(self, old: Array, batch: Array) -> Array:
-        new = rms(batch)
+    @property
+    def sparsity(self) -> Array:
+        """From 0 to 1."""
+        return jnp.maximum(1 - self.rewarded / _SPARSE, 0)
+
+    def with_rewarded(self, share: Array) -> Moments:
+        return self._replace(rewarded=self.rewarded + self.rate * (share - self.rewarded))
+
+    def _size(self, old: Array, new: Array) -> Array:
         size = jnp.where(
             (old > 0) & (new > 0), old ** (1 - self.rate) * new**self.rate, jnp.maximum(old, new)
         )
@@ -63,45 +80,40 @@ class Moments(NamedTuple):
     def _rms(self, old: Array, new: Array) -> Array:
         return jnp.hypot(jnp.sqrt(1 - self.rate) * old, jnp.sqrt(self.rate) * new)
 
-    def bound(self, surprises: Array, favour: Array) -> tuple[Moments, Array]:
-        """Cut a vast loss down to what will do to turn the actor away, so that it drowns nothing else.
+    def bound(self, td_errors: Array, favour: Array, mask: Array, devices: Devices) -> tuple[Moments, Array]:
+        """Clip the TD errors from below, so that a vast loss turns the actor away and drowns nothing else.
 
         A sure fine needs no more than that. A rare one may: the actor then comes to favour the action, and
         each loss that strikes a favoured action deepens the bound, until losses count in full.
-        `favour` is each action's chance as a multiple of its chance in uniform play.
+        `favour` is each action's probability as a multiple of that in uniform play.
         """
-        gains = self._replace(batches=self.batches + 1)._size(self.gains, jnp.maximum(surprises, 0))
+        gains = self._size(self.gains, devices.rms(jnp.maximum(td_errors, 0), mask))
 
         def depth(doubt: Array) -> Array:
             return jnp.where(gains > 0, _DEEPEST * gains * _DEEPER**doubt, jnp.inf)
 
-        vast = surprises < -depth(self.doubt)
-        # Frequent losses weigh heavily even when cut, so each says less.
-        count, struck = (x.sum(dtype=jnp.float32) for x in (vast, vast & (favour > _FAVOURED)))
-        doubt = self.doubt + ratio(struck, count**2)
-        return self._replace(gains=gains, doubt=doubt), jnp.maximum(surprises, -depth(doubt))
+        vast = mask & (td_errors < -depth(self.doubt))
+        count, struck = devices.sum(jnp.stack([vast, vast & (favour > _FAVOURED)]).sum(1, dtype=jnp.float32))
+        doubt = self.doubt + ratio(struck, count**2)  # Frequent losses weigh heavily even when cut.
+        return self._replace(gains=gains, doubt=doubt), jnp.maximum(td_errors, -depth(doubt))
 
     @property
     def correlation(self) -> Array:
-        """Of twins' surprises where their actions differed. It is near 1 where most noise is shared luck."""
+        """Of a pair's TD errors where their actions differed. It is near 1 where most noise is common."""
         return (1 - ratio(self.apart, self.alone) ** 2 / 2).clip(0, 1)
 
-    def measure(self, errors: Array, surprises: Array, differ: Array) -> Moments:
-        """Follow a batch: the errors `[N, 2]` of its returns and of its single steps, beside the twins'."""
-        now = self._replace(batches=self.batches + 1)
-        now = now._replace(
-            error=now._size(now.error, errors[:, 0]),
-            alone=now._rms(now.alone, rms(surprises[:, 0], differ)),
-            apart=now._rms(now.apart, rms(surprises[:, 0] - surprises[:, 1], differ)),
-        )
-        left = now.without_luck(errors)
-        return now._replace(
-            advantage=now._size(now.advantage, left), losses=now._rms(now.losses, rms(jnp.minimum(left, 0)))
+    def follow_pairs(self, td_errors: Array, others: Array, differ: Array, devices: Devices) -> Moments:
+        return self._replace(
+            alone=self._rms(self.alone, devices.rms(td_errors, differ)),
+            apart=self._rms(self.apart, devices.rms(td_errors - others, differ)),
         )
 
-    def without_luck(self, errors: Array) -> Array:
-        """A twin's error does not depend on the walker's action, so any multiple may be taken away."""
-        return errors[:, 0] - self.correlation * errors[:, 1]
+    def follow_errors(self, errors: Array, advantages: Array, mask: Array, devices: Devices) -> Moments:
+        return self._replace(
+            error=self._size(self.error, devices.rms(errors, mask)),
+            advantage=self._size(self.advantage, devices.rms(advantages, mask)),
+            losses=self._rms(self.losses, devices.rms(jnp.minimum(advantages, 0), mask)),
+        )
 
     @property
     def calm(self) -> Array:
@@ -115,28 +127,32 @@ class Moments(NamedTuple):
     def within_reach(self, errors: Array) -> Array:
         return errors.clip(-_FARTHEST * self.error, _FARTHEST * self.error)
 
-    def rescale(self, actor: Actor, params: Params, targets: Array, layers: Array) -> tuple[Moments, Params]:
+    def rescale(
+        self, actor: Actor, params: Params, targets: Array, layers: Array, mask: Array, devices: Devices
+    ) -> tuple[Moments, Params]:
         """Fit a line in the time left to the targets, and leave the network only their spread about it.
 
-        Where rewards come steadily that line is most of a value. The last layer undoes the change of spread,
-        and the move of the line at the walkers' mean layer.
+        Where rewards come steadily that line is most of a value. As in PopArt (van Hasselt et al. 2016), the
+        last layer undoes the change of spread, and the move of the line at the environments' mean layer.
         """
-        time, whole = actor.time_left(params, layers), actor.time_left(params, 0)
 
         def follow(old: Array, batch: Array) -> Array:
-            return old + self.rate * (batch.mean() - old)
+            return old + self.rate * (devices.average(batch, mask) - old)
 
-        target, middle = follow(self.target, targets), follow(self.time, time)
-        time, targets = time - middle, targets - target
-        variance = follow(self.time_variance, time**2)
-        covariance = follow(self.covariance, time * (targets - self.usual * time))
-        # Only as far as the walkers have covered the horizon: the line must hold at layers not yet seen.
-        slope, old = self.usual + ratio(covariance, variance + (whole / 10) ** 2), params["units"]
-        spread = self._size(old["value"], targets - slope * time)
-        last, is_value = params["weights"]["heads"], np.arange(len(params["weights"]["heads"]["bias"])) == 0
+        times = actor.time_left(params, layers)
+        mean_target, mean_time = follow(self.target, targets), follow(self.time, times)
+        times, targets = times - mean_time, targets - mean_target
+        variance = follow(self.time_variance, times**2)
+        covariance = follow(self.covariance, times * (targets - self.usual * times))
+        # Only as far as the environments have covered the horizon: the line must hold at layers not yet seen.
+        slope = self.usual + ratio(covariance, variance + (actor.time_left(params, 0) / 10) ** 2)
+
+        old, last = params["units"], params["weights"]["heads"]
+        spread = self._size(old["value"], devices.rms(targets - slope * times, mask))
+        is_value = np.arange(len(last["bias"])) == 0
         factor = jnp.where(is_value, ratio(old["value"], spread), 1)
-        shift = is_value * ratio(old["mean"] + old["slope"] * middle - target, spread)
+        shift = is_value * ratio(old["mean"] + old["slope"] * mean_time - mean_target, spread)
         heads = {"kernel": last["kernel"] * factor, "bias": last["bias"] * factor + shift}
-        units = {"mean": target - slope * middle, "slope": slope, "value": spread}
-        now = self._replace(target=target, time=middle, time_variance=variance, covariance=covariance)
+        units = {"mean": mean_target - slope * mean_time, "slope": slope, "value": spread}
+        now = self._replace(target=mean_target, time=mean_time, time_variance=variance, covariance=covariance)
         return now, params | {"units": units, "weights": params["weights"] | {"heads": heads}}

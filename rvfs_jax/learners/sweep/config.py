@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from rvfs_jax.backend import platform
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle, nbytes
 from rvfs_jax.values.base import Traits, ValueClass, passing_width
@@ -187,7 +188,7 @@ def _tests(plan: Plan) -> int:
 def _shapes(plan: Plan, problem: Problem) -> Shapes:
     sim, rows, actions = problem.sim, _rows(plan, problem), problem.sim.num_actions
     layers, keeps_states = 1 if plan.shared else sim.horizon, plan.exact or problem.pointwise
-    fills_devices = (2048 if jax.default_backend() == "cpu" else 65536) * sim.num_devices
+    fills_devices = (2048 if platform(sim.mesh) == "cpu" else 65536) * sim.num_devices
     widest = power_below(min(fills_devices, problem.memory // (16 * (problem.draw_bytes + 4 * rows))))
     if plan.exact:  # The number of pairs is not known, so chunks are small enough to waste little.
         room = power_below(problem.memory // (64 * layers * rows * actions))

@@ -47,6 +47,7 @@ class Info(NamedTuple):
     fault_layer: Array  # [] int32
     steps_by_phase: Array  # [6] int32, in the order of `PHASES`
     audits: Array  # [] int32: how many more times each pair of a deterministic simulator was drawn
+    simulator_calls: Array  # [] int32: the batched calls that made the steps, one after another
 
 
 def _each(one: Callable[..., State], key: Array, state: State, count: ArrayLike, stops: Any = None) -> State:
@@ -213,7 +214,9 @@ def _overflowed(state: State) -> Array:
 def _after(state: State, played: Episodes) -> State:
     """Count the episodes and their steps, and let their returns widen the range."""
     (returns, index), (low, high) = state.returns, state.bounds
-    count = state.spent._replace(steps=state.spent.steps + played.layers * len(played.returns))
+    count = state.spent._replace(
+        steps=state.spent.steps + played.layers * len(played.returns), calls=state.spent.calls + played.layers
+    )
     return state._replace(
         spent=count.with_fault(*played.fault),
         bounds=jnp.stack([jnp.minimum(low, played.returns.min()), jnp.maximum(high, played.returns.max())]),
@@ -252,4 +255,5 @@ def _info(state: State, steps: Array, audits: Array) -> Info:
         fault_layer=state.spent.fault_layer,
         steps_by_phase=steps,
         audits=audits,
+        simulator_calls=state.spent.calls,
     )

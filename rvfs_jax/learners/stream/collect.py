@@ -1,0 +1,263 @@
+"""One iteration's calls of the simulator. Each steps every row of the batch: environments and searches alike.
+
+Environments come in pairs, in neighbouring rows. A pair draws on common random numbers, and begins at one
+start when it begins together, but each chooses its own actions. Where an action has parts, some environments
+also get a counterfactual action at each step: the same state and key, with one part changed.
+
+The last rows belong to the slots of searches. An environment whose row is lent waits until the search ends.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvfs_jax.actions import Actions
+from rvfs_jax.kernels import sampling
+from rvfs_jax.kernels.backup import draw_shared
+from rvfs_jax.kernels.beam import Draws
+from rvfs_jax.kernels.keys import forks
+from rvfs_jax.learners.stream.config import Config
+from rvfs_jax.learners.stream.searches import Slots, Trail
+from rvfs_jax.learners.stream.starts import Starts
+from rvfs_jax.policies.actor import Actor, Heads
+from rvfs_jax.policies.trunk import Params
+from rvfs_jax.protocol import Fault, Observation, Simulator, State, Transition
+from rvfs_jax.pytrees import PyTree, select, take
+
+
+class Rows(NamedTuple):
+    """`[N]` episodes under way, or a search's draws."""
+
+    state: State
+    layer: Array  # int32
+    fresh: Array  # bool: it began at a fresh start, and not in a core set
+    earned: Array  # float32: the return so far
+    reward: Array  # float32: of the step that led here
+    finite: Array  # bool: that step gave no NaN or infinity
+
+    @staticmethod
+    def at(states: State, layer: Array, fresh: bool) -> Rows:
+        zeros = jnp.zeros(len(layer), jnp.float32)
+        return Rows(
+            state=states,
+            layer=layer,
+            fresh=jnp.full(len(layer), fresh),
+            earned=zeros,
+            reward=zeros,
+            finite=jnp.ones(len(layer), bool),
+        )
+
+    @staticmethod
+    def starting(states: State) -> Rows:
+        count = len(jax.tree.leaves(states)[0])
+        return Rows.at(states, jnp.zeros(count, jnp.int32), fresh=True)
+
+
+class Counterfactuals(NamedTuple):
+    """`[T, R]` draws beside those of the first `R` environments."""
+
+    flag: Array  # the choice that took the place of the environment's own, in its part
+    weight: Array  # the probability that the actor would have made some other choice there
+    log_prob: Array  # of its choice
+    backup: Array  # its reward, and the discounted value of where it led
+
+
+class Steps(NamedTuple):
+    """`[T, N]` draws."""
+
+    on_policy: Array  # bool: an environment's, and not a search's. In each row those come last.
+    observation: Observation
+    layer: Array
+    legal: Array  # [T, N, A]
+    action: Array  # as it was sampled: see `kernels.sampling`
+    log_probs: Array  # [T, N, P]: of each of its parts
+    value: Array
+    reward: Array
+    ended: Array
+    scored: Array  # bool: it ended an episode that began at a fresh start
+    earned: Array  # the episode's return so far
+    fault: Array
+    glimpse: Array  # [T, 9]: of the state that gave the call's largest fault
+    counterfactuals: Counterfactuals | None
+    trail: Trail | None
+
+
+class Batch(NamedTuple):
+    """All that passes from one call to the next."""
+
+    rows: Rows
+    starts: Starts
+    slots: Slots | None
+
+
+def counterfactual(
+    kind: Actions, log_probs: Array, action: Array, noise: Array
+) -> tuple[Array, Counterfactuals]:
+    """The action with another choice in one part, and its record but for the backup. `noise` is Gumbel."""
+    mine = kind.chosen(action)
+    elsewhere = kind.by_part(jnp.exp(log_probs) * ~mine, 0).sum(1)
+    # Parts take equal turns, however sure the actor is of each.
+    turns = log_probs - jnp.log(jnp.maximum(elsewhere, 1e-30))[kind.owners]
+    flag = jnp.where(mine, -1e8, turns + noise).argmax()
+    part = jnp.asarray(kind.owners)[flag]
+    changed = jnp.where(jnp.arange(len(action)) == part, flag - kind.offsets, action).astype(jnp.int32)
+    weight = elsewhere[part] * (elsewhere > 1e-30).mean()
+    return changed, Counterfactuals(flag, weight, log_prob=log_probs[flag], backup=jnp.float32(0))
+
+
+def lent_rows(config: Config, slots: Array) -> Array:
+    """`[N]` flags for the rows of the `slots [S]` that are marked."""
+    return jnp.pad(jnp.repeat(slots, config.beam), (config.envs - config.search_rows, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Collector:
+    """What stays fixed through one iteration's calls."""
+
+    sim: Simulator
+    config: Config
+    actor: Actor
+    params: Params
+    waiting: Rows  # for a lent row, the environment that waits for it; for another, a state of a core set
+    restarting: (
+        Array  # [N] bool: an episode that ends here goes on from `waiting`, and not from a fresh start
+    )
+    limits: tuple[Array, Array]  # see `Slots.advance`
+
+    def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Array]:
+        """`config.length` calls. It also gives the values `[N]` of where the rows stop."""
+        config, (moving, acting, choosing) = self.config, forks(key, 3)
+        noise = sampling.noise(acting, self.sim.actions, config.length, config.envs + config.counterfactuals)
+        drawn = forks(moving, config.length), forks(choosing, config.length), noise
+        batch, steps = jax.lax.scan(lambda x, y: self._call(x, *y), batch, drawn)
+        return batch, steps, self._look(batch.rows.state, batch.rows.layer)[2].value
+
+    def _look(self, states: State, layers: Array) -> tuple[Observation, Array, Heads]:
+        observation, legal = jax.vmap(self.sim.observe)(states), jax.vmap(self.sim.legal)(states)
+        heads = jax.vmap(self.actor.heads, (None, 0, 0, 0))(self.params, observation, layers, legal)
+        return observation, legal, heads
+
+    def _by_slot(self, tree: PyTree) -> PyTree:
+        """The last rows of `[N]`, as `[S, B]`."""
+        config = self.config
+        return jax.tree.map(
+            lambda x: x[-config.search_rows :].reshape(config.slots, config.beam, *x.shape[1:]), tree
+        )
+
+    def _into(self, tree: PyTree, by_slot: PyTree) -> PyTree:
+        """`[N]` rows, with the last ones from `[S, B]`."""
+        count = self.config.search_rows
+        return jax.tree.map(
+            lambda x, y: jnp.concatenate([x[:-count], y.reshape(count, *x.shape[1:])]), tree, by_slot
+        )
+
+    def _search(self, key: Array, slots: Slots, rows: Rows, legal: Array, heads: Heads) -> Slots:
+        states = self._by_slot(rows.state)
+
+        def advance() -> Slots:
+            draws = Draws(
+                coordinates=None,  # type: ignore[arg-type]
+                reward=rows.reward,
+                value=heads.value,
+                distribution=heads.law,
+                legal=legal,
+                live=jax.vmap(self.sim.live)(rows.state),
+                finite=rows.finite,
+            )
+            return slots.advance(key, self.sim, self.config, self.limits, states, self._by_slot(draws))
+
+        if self.config.accelerated:  # There a branch waits for the host, and costs more than it saves.
+            return advance()
+        return jax.lax.cond(slots.active.any(), advance, lambda: slots._replace(stepped=states))
+
+    def _call(self, batch: Batch, moving: Array, choosing: Array, noise: Array) -> tuple[Batch, Steps]:
+        sim, config, kind = self.sim, self.config, self.sim.actions
+        rows, slots, pairs = batch.rows, batch.slots, config.pairs
+        observation, legal, heads = self._look(rows.state, rows.layer)
+        sampled = jax.vmap(functools.partial(sampling.pick, kind))(heads.law, noise[: config.envs])
+        states, actions, layers, streams = (
+            rows.state,
+            sampling.as_action(sampled, sim.bounds),
+            rows.layer,
+            pairs,
+        )
+        lent = returning = jnp.zeros(config.envs, bool)
+        if slots is not None:
+            slots = self._search(choosing, slots, rows, legal, heads)
+            beam, lent = slots.beam, lent_rows(config, slots.active)
+            retesting, own = (
+                jax.vmap(lambda x: x.retesting)(beam),
+                self._by_slot(config.envs + np.arange(config.envs)),
+            )
+            asked = beam.action, beam.layer[:, None] - retesting, jnp.where(retesting, own, own[:, -1:])
+            usual = actions, layers, jnp.asarray(streams)
+            actions, layers, streams = select(lent, self._into(usual, asked), usual)
+            states = self._into(states, slots.stepped)
+            returning = lent_rows(config, slots.active & beam.finished)
+            slots = slots._replace(active=slots.active & ~beam.finished)
+
+        moved, counterfactuals = self._step(moving, (states, actions, streams), rows, heads, sampled, noise)
+        finite = moved.fault == Fault.NONE
+        ended = ~lent & (~moved.live | ~finite | ((layers + 1 >= sim.horizon) & (not sim.endless)))
+        after = Rows(moved.state, layers + 1, rows.fresh, rows.earned + moved.reward, moved.reward, finite)
+        resumes = returning | (ended & self.restarting)
+        # A search drops a faulty draw, and its row takes a start, so that the network reads no NaN.
+        begins = ~resumes & (ended | ~finite)
+        starts, fresh = batch.starts.hand_out(begins, pairs)
+        fresh = Rows.starting(fresh)._replace(finite=finite)
+        step = Steps(
+            on_policy=~lent,
+            observation=observation,
+            layer=layers,
+            legal=legal,
+            action=sampled,
+            log_probs=jax.vmap(functools.partial(sampling.log_chances, kind))(heads.law, sampled),
+            value=heads.value,
+            reward=moved.reward,
+            ended=ended,
+            scored=ended & rows.fresh,
+            earned=after.earned,
+            fault=moved.fault,
+            glimpse=sim.glimpse(take(states, moved.fault.argmax())),
+            counterfactuals=counterfactuals,
+            trail=None if slots is None else Trail.of(slots),
+        )
+        return Batch(select(resumes, self.waiting, select(begins, fresh, after)), starts, slots), step
+
+    def _step(
+        self,
+        key: Array,
+        asked: tuple[State, Array, Array],
+        rows: Rows,
+        heads: Heads,
+        sampled: Array,
+        noise: Array,
+    ) -> tuple[Transition, Counterfactuals | None]:
+        """The one call of the simulator: the `asked` states, actions and streams, and the counterfactuals."""
+        sim, envs, count = self.sim, self.config.envs, self.config.counterfactuals
+        if count:
+            others, record = jax.vmap(functools.partial(counterfactual, sim.actions))(
+                heads.law[:count], sampled[:count], noise[envs:]
+            )
+            beside = take(rows.state, slice(count)), others, self.config.pairs[:count]
+            asked = jax.tree.map(lambda *both: jnp.concatenate(both), asked, beside)
+        moved = draw_shared(key, sim, *asked)
+        moved = moved._replace(reward=jnp.where(moved.fault == Fault.NONE, moved.reward, 0))
+        if not count:
+            return moved, None
+        other, moved = take(moved, slice(envs, None)), take(moved, slice(envs))
+        layers = rows.layer[:count] + 1
+        lasts = other.live & (other.fault == Fault.NONE) & ((layers < sim.horizon) | sim.endless)
+        ahead = jnp.where(lasts, self.params["discount"] * self._look(other.state, layers)[2].value, 0)
+        # With no end, a terminal state leads to a start that no counterfactual draws.
+        record = record._replace(
+            weight=record.weight * (lasts | (not sim.endless)), backup=other.reward + ahead
+        )
+        return moved._replace(fault=moved.fault.at[:count].max(other.fault)), record

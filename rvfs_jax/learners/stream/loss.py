@@ -1,0 +1,138 @@
+"""The stream's loss, term by term. docs/stream.md gives it as an equation."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rvfs_jax.actions import Actions
+from rvfs_jax.features import ratio, rms
+from rvfs_jax.kernels import sampling
+from rvfs_jax.learners.stream.advantages import Examples, Experience, paired
+from rvfs_jax.learners.stream.units import Moments
+from rvfs_jax.policies.actor import Actor, Heads
+from rvfs_jax.policies.trunk import Params
+from rvfs_jax.pytrees import take
+
+_MOST_CORRELATION = 0.95
+"""The value's errors are weighed as if a pair shared at most this much of its noise."""
+
+_STRAYING = 0.05
+"""A clone of a rule takes other choices this often, so that it can still learn."""
+
+_NEAR = 0.25
+"""The deviation of a clone of a rule's real actions, and the variance with which a path's are imitated."""
+
+_OVERSHOOT = 1.25
+"""How far a mean may go, where the bounds are -1 and 1."""
+
+
+class Weights(NamedTuple):
+    """Of the terms of the loss, each `[]`."""
+
+    policy: Array
+    value: Array
+    entropy: Array
+    imitation: Array
+    baseline: Array
+    clip_range: Array
+
+
+class Losses(NamedTuple):
+    """Means over an iteration's gradient steps, each `[]`."""
+
+    loss: Array
+    policy_loss: Array  # the clipped objective, negated
+    value_loss: Array  # half the square of the value's error, in units of its usual size
+    td_error: Array  # the root mean square of that error, in the units of the return
+    entropy: Array
+    gradient_norm: Array
+
+
+def loss(
+    actor: Actor, params: Params, moments: Moments, weights: Weights, batch: Experience, hints: Examples
+) -> tuple[Array, Losses]:
+    """On a minibatch of the environments' steps, and on `hints`, which are steps of paths."""
+    kind, examples, count = actor.kind, batch.examples, len(batch.advantage)
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), examples, hints)
+    outputs = jax.vmap(actor.heads, (None, 0, 0, 0))(params, both.observation, both.layer, both.legal)
+    heads: Heads = take(outputs, slice(count))
+    unit = params["units"]["value"]
+
+    objective = _policy_objective(kind, heads.law, batch, weights.clip_range)
+    entropy = jax.vmap(functools.partial(sampling.entropy, kind))(heads.law).mean()
+    errors = ratio(examples.target - heads.value, jnp.maximum(moments.error, 0.02 * unit))
+
+    total = weights.value * _value_loss(errors, moments.correlation)
+    total -= weights.policy * objective
+    total -= weights.entropy * entropy
+    if kind.real:  # A mean far past a bound would give one action for ever, and never learn of another.
+        total += (jnp.maximum(jnp.abs(heads.law[:, 0]) - _OVERSHOOT, 0) ** 2).sum() / count
+    if heads.advantages is not None:
+        total += weights.value * _advantage_loss(kind, heads.advantages, batch, moments.advantage, unit)
+    if batch.label is not None:
+        cloning = jax.vmap(functools.partial(_cloning_loss, kind))(heads.law, batch.label, examples.legal)
+        total += weights.baseline * cloning.mean()
+    if len(hints.layer):
+        total += weights.imitation * _imitation_loss(kind, take(outputs, slice(count, None)), hints)
+    return total, Losses(
+        loss=total,
+        policy_loss=-objective,
+        value_loss=(errors**2).mean() / 2,
+        td_error=rms(examples.target - heads.value),
+        entropy=entropy,
+        gradient_norm=jnp.float32(0),
+    )
+
+
+def _clipped(log_ratio: Array, advantage: Array, clip_range: Array) -> Array:
+    """PPO's objective, `min(r A, clip(r, 1 - e, 1 + e) A)` (Schulman et al. 2017)."""
+    change = jnp.exp(log_ratio)
+    return jnp.minimum(change * advantage, change.clip(1 - clip_range, 1 + clip_range) * advantage)
+
+
+def _policy_objective(kind: Actions, distributions: Array, batch: Experience, clip_range: Array) -> Array:
+    """Each part of an action has a ratio of its own, and so has each counterfactual choice."""
+    log_probs = jax.vmap(functools.partial(sampling.log_chances, kind))(distributions, batch.examples.action)
+    objective = _clipped(log_probs - batch.log_probs, batch.advantage[:, None], clip_range).sum(1).mean()
+    if (others := batch.counterfactuals) is not None:
+        log_prob = (distributions * (jnp.arange(kind.flags) == others.flag[:, None])).sum(1)
+        log_ratio = jnp.where(others.backup == 0, 0, log_prob - others.log_prob)
+        objective += _clipped(log_ratio, others.backup, clip_range).mean()
+    return objective
+
+
+def _value_loss(errors: Array, correlation: Array) -> Array:
+    """Generalised least squares for errors that a pair shares in part: their difference weighs more."""
+    correlation = jnp.minimum(correlation, _MOST_CORRELATION)
+    return (errors * (errors - correlation * paired(errors))).mean() / (2 * (1 - correlation**2))
+
+
+def _advantage_loss(kind: Actions, predicted: Array, batch: Experience, size: Array, unit: Array) -> Array:
+    """For the head behind `policy.action_values`, weighted by importance so that rare actions count."""
+    taken = (predicted * jax.vmap(kind.chosen)(batch.examples.action)).sum(1)
+    importance = jnp.exp(-batch.log_probs.mean(1)).clip(max=20)
+    return (importance * ratio(taken - size * batch.advantage, unit) ** 2).mean() / 2
+
+
+def _cloning_loss(kind: Actions, distribution: Array, label: Array, legal: Array) -> Array:
+    """The cross-entropy to a rule's action, blurred a little; for real actions, a distance."""
+    if kind.real:
+        mean, log_deviation = distribution
+        return ((mean - label) ** 2 / _NEAR**2 + (log_deviation - jnp.log(_NEAR)) ** 2).sum() / 2
+    uniform = legal / kind.by_part(legal, False).sum(1)[kind.owners]
+    return -(((1 - _STRAYING) * (kind.chosen(label) & legal) + _STRAYING * uniform) * distribution).sum()
+
+
+def _imitation_loss(kind: Actions, heads: Heads, hints: Examples) -> Array:
+    """Self-imitation (Oh et al. 2018): a step weighs as much as the path from there beat the value."""
+    lead = jax.lax.stop_gradient(hints.target - heads.value)
+    if kind.real:  # The likelihood of a far action under a narrow normal distribution would drown all else.
+        distance = ((heads.law[:, 0] - hints.action) ** 2).reshape(len(lead), -1).sum(1) / (2 * _NEAR)
+    else:
+        distance = -jax.vmap(functools.partial(sampling.log_chances, kind))(heads.law, hints.action).sum(1)
+    return (ratio(jnp.maximum(lead, 0), rms(lead)) * distance).mean()

@@ -1,0 +1,125 @@
+"""Between two iterations: which rows begin a search or restart from a core set, and what the core sets gain."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvfs_jax.kernels.keys import forks
+from rvfs_jax.learners.stream.collect import Batch, Rows, lent_rows
+from rvfs_jax.learners.stream.config import Config
+from rvfs_jax.learners.stream.core import Entries
+from rvfs_jax.learners.stream.schedule import Results
+from rvfs_jax.learners.stream.searches import Plan, Slots, Trail, trace_paths
+from rvfs_jax.learners.stream.state import Shard
+from rvfs_jax.protocol import Simulator
+from rvfs_jax.pytrees import repeat, select, take
+
+_LIFE = 64
+"""With no end, the least mean number of iterations for which an environment goes on from a fresh start."""
+
+_RESTARTED_LIFE = 8
+"""The same, from a far state."""
+
+_FAR_SHARE = 1 / 8
+"""Of the environments: the farthest out, whose states are kept after each iteration."""
+
+_ENDLESS_FAR_SHARE = 1 / 32
+"""The same with no end, where an environment stays far out for long."""
+
+
+def choose_restarts(
+    key: Array, config: Config, shard: Shard, path_share: Array, far_share: Array
+) -> tuple[Rows, Array]:
+    """A state of a core set for each row, and `[N]` flags for the shares of the pairs that are to use one."""
+    on_paths, on_far = forks(key, 2)
+    # By the golden ratio, any run of rows has its share, whichever are lent.
+    turns = ((np.arange(config.envs) // 2 + 1) * (5**0.5 - 1) / 2 % 1).astype(np.float32)
+    from_path = (shard.paths.size > 0) & (turns < path_share)
+    from_far = (shard.far.size > 0) & (1 - turns < far_share)
+    entries = select(
+        from_path, shard.paths.sample(on_paths, config.envs), shard.far.sample(on_far, config.envs)
+    )
+    entries = take(entries, config.pairs)
+    return Rows.at(entries.state, entries.layer, fresh=False), from_path | from_far
+
+
+def renewals(key: Array, config: Config, restarting: Array, span: Array) -> Array:
+    """`[N]` flags for the pairs that begin again now, in a task with no end."""
+    life = jnp.where(restarting, _RESTARTED_LIFE, jnp.maximum(_LIFE, span / 32))
+    return jax.random.uniform(key, life.shape, jnp.float32)[config.pairs] * life < 1
+
+
+def begin_episodes(
+    config: Config, batch: Batch, beginning: Array, restarts: Rows, restarting: Array
+) -> Batch:
+    """The rows that are `beginning [N]` take a fresh start, or their state of a core set."""
+    starts, fresh = batch.starts.hand_out(beginning & ~restarting, config.pairs)
+    rows = select(beginning, select(restarting, restarts, Rows.starting(fresh)), batch.rows)
+    return batch._replace(rows=rows, starts=starts)
+
+
+def launch_searches(sim: Simulator, config: Config, shard: Shard, wanted: Array, plan: Plan) -> Shard:
+    """Begin searches from fresh starts until `wanted` are under way. Their environments wait."""
+    batch, slots = shard.batch, shard.batch.slots
+    assert slots is not None
+    chosen = ~slots.active & (jnp.cumsum(~slots.active) <= wanted - slots.active.sum())
+    lent = lent_rows(config, chosen)
+    starts, fresh = batch.starts.hand_out(lent, (np.arange(config.envs) - config.envs) // config.beam)
+    return shard._replace(
+        batch=Batch(select(lent, Rows.starting(fresh), batch.rows), starts, slots.launch(sim, chosen, plan)),
+        waiting=select(lent, batch.rows, shard.waiting),
+    )
+
+
+def keep_paths(
+    config: Config,
+    shard: Shard,
+    before: Slots,
+    calls: Trail,
+    iteration: Array,
+    bar: Array,
+    discount: Array,
+    horizon: int,
+) -> tuple[Shard, Results]:
+    """Add an iteration's `calls` to the trails, and the paths that have passed the `bar` to their core set."""
+    slots = shard.batch.slots
+    assert slots is not None and shard.trail is not None
+    place = iteration % (config.trail_calls(horizon) // config.length) * config.length
+    trail = shard.trail.extended(calls, place, config.stride)
+    paths = trace_paths(slots, trail, place - (before.beam.age + 1), discount, config.stride)
+    finished = before.active & ~slots.active
+    found = finished & (slots.beam.best.worth > bar)
+    entries = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), paths.entries)
+    results = Results(
+        plan=slots.plan,
+        finished=finished,
+        found=found,
+        worth=slots.beam.best.worth,
+        delay=paths.delay,
+        peak=paths.peak,
+        cost=(slots.beam.age + 1).astype(jnp.float32) / horizon,
+    )
+    core = shard.paths.add(entries, (paths.live & found[:, None]).ravel())
+    return shard._replace(trail=trail, paths=core), results
+
+
+def keep_far_states(sim: Simulator, config: Config, shard: Shard, values: Array) -> Shard:
+    """Keep the states of the environments that have gone farthest from a fresh start.
+
+    In an episode those have the largest return so far, of either sign. With no end they have the lowest value,
+    as a crowded queue has.
+    """
+    rows, slots = shard.batch.rows, shard.batch.slots
+    candidates = rows.fresh & (sim.endless | (rows.earned != 0))
+    if slots is not None:
+        candidates &= ~lent_rows(config, slots.active)
+    distances = jnp.where(candidates, -values if sim.endless else jnp.abs(rows.earned), -jnp.inf)
+    share = _ENDLESS_FAR_SHARE if sim.endless else _FAR_SHARE
+    distances, farthest = jax.lax.top_k(distances, max(int(share * config.envs), 1))
+    rows = take(rows, farthest)
+    blank = repeat(sim.actions.blank(), len(farthest))
+    entries = Entries(rows.state, rows.layer, action=blank, worth=jnp.zeros_like(rows.earned))
+    return shard._replace(far=shard.far.add(entries, distances > -jnp.inf))

@@ -1,0 +1,212 @@
+"""How much a run needs resets, and how its searches are to go: from what its steps have bought so far."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvfs_jax.features import ratio
+from rvfs_jax.kernels.keys import forks
+from rvfs_jax.learners.stream.config import Config
+from rvfs_jax.learners.stream.pooling import Devices
+from rvfs_jax.learners.stream.searches import Plan
+from rvfs_jax.learners.stream.tuning import Tuning
+
+_RECENT_EPISODES = 64
+"""About how many episodes give the policy's present return."""
+
+_LEAST_EPISODES = 16
+"""The first search waits for this many, since it must know what to beat."""
+
+_RECENT_SEARCHES = 8
+"""About how many searches give their present worth."""
+
+_RECENT_PLANS = 64
+"""About how many searches decide the plan of the next."""
+
+_DOUBT = 0.25
+"""The standard errors that are added to a slope, so that a few episodes cannot show a stall."""
+
+_EXPLORATION = 0.25
+"""The share of plans that follow the prior alone, since what works changes as the policy learns."""
+
+_RIVALRY = 0.25
+"""A path must beat the policy by this share of what recent paths did, so small gains crowd out no large one."""
+
+_UNLIKELY_HOLD = 0.15
+"""The prior of holding a choice, and of not holding a real action, where the others have 1."""
+
+
+class Returns(NamedTuple):
+    """A running least-squares line through the returns of episodes, by their age. Each field is `[]`."""
+
+    episodes: Array  # the older ones counting for less
+    mean: Array
+    deviation: Array
+    age: Array  # their mean, in runs
+    age_variance: Array
+    covariance: Array  # of the return and the age
+
+    @staticmethod
+    def zeros() -> Returns:
+        return Returns(*(jnp.float32(0) for _ in Returns._fields))
+
+    @staticmethod
+    def of(returns: Array, ended: Array, devices: Devices) -> Returns:
+        """Those of `returns` that `ended` marks, all of age 0."""
+        count = devices.sum(ended.sum(dtype=jnp.float32))
+        mean = devices.average(returns, ended)
+        return Returns.zeros()._replace(
+            episodes=count, mean=mean, deviation=devices.rms(returns - mean, ended)
+        )
+
+    def followed_by(self, new: Returns, kept: Array, elapsed: Array | float = 0.0) -> Returns:
+        """With `new` added, once the old have aged by `elapsed` and shrunk to the share `kept`."""
+        episodes = kept * self.episodes + new.episodes
+        rate, age = ratio(new.episodes, episodes), self.age + elapsed
+        shift = new.mean - self.mean
+        earlier = jnp.sqrt(1 - rate) * jnp.hypot(self.deviation, jnp.sqrt(rate) * shift)
+        return Returns(
+            episodes=episodes,
+            mean=self.mean + rate * shift,
+            deviation=jnp.hypot(earlier, jnp.sqrt(rate) * new.deviation),
+            age=(1 - rate) * age,
+            age_variance=(1 - rate) * (self.age_variance + rate * age**2),
+            covariance=(1 - rate) * (self.covariance - rate * age * shift),
+        )
+
+    @property
+    def outlook(self) -> Array:
+        """What the return would gain in a whole run at its present slope, given some benefit of the doubt."""
+        spread = jnp.sqrt(jnp.maximum(self.episodes * self.age_variance, 1e-8))
+        return ratio(-self.covariance, self.age_variance) + _DOUBT * self.deviation / spread
+
+
+class Bandit(NamedTuple):
+    """`[K]` ways to search, each taken by the square of the paths that it finds for its steps."""
+
+    paths: Array
+    cost: Array  # in searches that last the whole horizon
+
+    @staticmethod
+    def zeros(count: int) -> Bandit:
+        return Bandit(jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.float32))
+
+    def sample(self, key: Array, prior: np.ndarray, count: int) -> Array:
+        scores = ((self.paths + prior) / (self.cost + 1)) ** 2
+        probabilities = (1 - _EXPLORATION) * scores / scores.sum() + _EXPLORATION * prior / prior.sum()
+        return jax.random.categorical(key, jnp.log(probabilities), shape=(count,)).astype(jnp.int32)
+
+    def updated(self, arms: Array, found: Array, cost: Array, kept: Array, devices: Devices) -> Bandit:
+        taken = arms[:, None] == jnp.arange(len(self.paths))
+        new = devices.sum(Bandit(*((taken * x[:, None]).sum(0, dtype=jnp.float32) for x in (found, cost))))
+        return jax.tree.map(lambda old, more: kept * old + more, self, new)
+
+
+class Results(NamedTuple):
+    """`[S]`: what the slots did in one iteration."""
+
+    plan: Plan
+    finished: Array  # bool
+    found: Array  # bool: it finished with a path that beats the policy
+    worth: Array
+    delay: Array
+    peak: Array
+    cost: Array  # its calls, as a share of the horizon
+
+
+class Schedule(NamedTuple):
+    """What a run knows of its own progress. It is the same on every device."""
+
+    recent: Returns  # of the actor from fresh starts
+    trend: Returns  # the same, over a share of the run
+    first_return: Array  # [] the mean when the trend began
+    need: Array  # [] from 0 to 1: how much the policy depends on resets
+    success: Array  # [] the share of recent searches that found a path
+    path_worth: Array  # [] the mean of recent paths
+    path_delay: Array  # [] likewise: see `searches.Paths`
+    path_peak: Array  # [] likewise
+    paths: Array  # [] float32: all that have been found
+    credit: Array  # [] the steps that searches may still take
+    holds: Bandit
+    guidance: Bandit  # without, and with
+
+    @staticmethod
+    def begin(config: Config) -> Schedule:
+        return Schedule(
+            **dict.fromkeys(Schedule._fields, jnp.float32(0))
+            | dict.fromkeys(("recent", "trend"), Returns.zeros())
+            | {"holds": Bandit.zeros(len(config.holds)), "guidance": Bandit.zeros(2)}
+        )
+
+    @property
+    def lead(self) -> Array:
+        """By how much recent paths beat the policy."""
+        return jnp.where(self.paths > 0, jnp.maximum(self.path_worth - self.recent.mean, 0), 0)
+
+    @property
+    def behind(self) -> Array:
+        """From 0 to 1: how far the policy is from its paths. For a goal, it is the share of failures."""
+        lead = jnp.sqrt(self.success) * self.lead
+        return ratio(lead, jnp.hypot(lead, self.recent.deviation)) ** 2
+
+    def stall(self, age: Array) -> Array:
+        """From 0 to 1: how far the present slope falls short of what is to be gained, or has been.
+
+        The slope is carried on for four times the run's `age`, or for a whole run if that is less.
+        """
+        gap = jnp.maximum(jnp.maximum(self.lead, self.trend.deviation), self.recent.mean - self.first_return)
+        return (1 - ratio(self.trend.outlook * jnp.minimum(4 * age, 1), gap)).clip(0, 1) * self.informed
+
+    @property
+    def informed(self) -> Array:
+        return self.recent.episodes >= _LEAST_EPISODES
+
+    def bar(self, tuning: Tuning) -> Array:
+        """What a path must be worth. A policy that has learnt a decoy has raised this above it."""
+        margin = jnp.maximum(tuning.path_margin * self.recent.deviation, _RIVALRY * self.lead)
+        return self.recent.mean + margin + 1e-6 * jnp.abs(self.recent.mean)
+
+    def plan(self, key: Array, config: Config, real: bool) -> Plan:
+        holding, guiding = forks(key, 2)
+        prior = np.where((np.array(config.holds) > 1) == real, 1, _UNLIKELY_HOLD).astype(np.float32)
+        return Plan(
+            hold=self.holds.sample(holding, prior, config.slots),
+            guided=self.guidance.sample(guiding, np.ones(2, np.float32), config.slots) > 0,
+        )
+
+    def after_episodes(self, new: Returns, elapsed: Array, age: Array, tuning: Tuning) -> Schedule:
+        """Add the episodes that ended in one iteration, which is the share `elapsed` of the run."""
+        window = jnp.minimum(tuning.trend_window, age / 4)
+        now = self._replace(
+            recent=self.recent.followed_by(new, (1 - 1 / _RECENT_EPISODES) ** new.episodes),
+            trend=self.trend.followed_by(new, jnp.exp(-elapsed / window), elapsed),
+        )
+        now = now._replace(first_return=jnp.where(self.informed, self.first_return, now.recent.mean))
+        # A policy that paths have got moving needs them until it has caught up.
+        need = jnp.maximum(now.stall(age), jnp.minimum(self.need, now.behind))
+        return now._replace(need=need)
+
+    def after_searches(self, results: Results, devices: Devices) -> Schedule:
+        finished, found = devices.sum(jnp.stack([results.finished, results.found]).sum(1, dtype=jnp.float32))
+        paths = self.paths + found
+
+        def follow(old: Array, new: Array) -> Array:
+            rate = jnp.maximum(1 - (1 - 1 / _RECENT_SEARCHES) ** found, ratio(found, paths))
+            return old + rate * (devices.average(new, results.found) - old)
+
+        kept, cost = (1 - 1 / _RECENT_PLANS) ** finished, results.finished * results.cost
+        rate = jnp.maximum(1 - (1 - 1 / _RECENT_SEARCHES) ** finished, ratio(found, paths))
+        return self._replace(
+            success=self.success + rate * (ratio(found, finished) - self.success),
+            path_worth=follow(self.path_worth, results.worth),
+            path_delay=follow(self.path_delay, results.delay),
+            path_peak=follow(self.path_peak, results.peak),
+            paths=paths,
+            holds=self.holds.updated(results.plan.hold, results.found, cost, kept, devices),
+            guidance=self.guidance.updated(results.plan.guided, results.found, cost, kept, devices),
+        )

@@ -1,0 +1,64 @@
+"""The stream's constants. `scripts/constants.py` changes each in turn."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Tuning(NamedTuple):
+    """They are leaves of the learner, so a change compiles nothing. A share "at first" falls to 0 in a run."""
+
+    learning_rate: Any = 6e-3
+    """At first, in a run of up to `steady_updates` gradient steps."""
+
+    steady_updates: Any = 8000
+    """A run of more gradient steps is held back by their noise, so its rate falls as their square root."""
+
+    discount_horizon: Any = 100
+    """`1 / (1 - discount)`. A task whose horizon is within this is not discounted, nor one with no end."""
+
+    delay_horizons: Any = 1.0
+    """While paths are needed, the discount horizon is at least this many times the wait for their reward."""
+
+    gae_lambda: Any = 0.8
+    sparse_gae_lambda: Any = 0.95
+    """A long trace carries a rare reward far, and past hidden state. With frequent ones it adds noise."""
+
+    clip_range: Any = 0.2
+    value_weight: Any = 0.5
+
+    entropy_weight: Any = 0.05
+    """At first."""
+
+    real_entropy_weight: Any = 0.02
+    """In its place, for real actions, whose entropy has no bound."""
+
+    parts_entropy_weight: Any = 0.1
+    """In its place, where an action has parts, which must stay unsure until they act as one."""
+
+    imitation_weight: Any = 0.3
+    """Of the paths, at first, for a policy that needs them and is far behind them."""
+
+    imitation_span: Any = 0.5
+    """The share of the run in which that falls to 0. A path may hold a guess that no policy can repeat."""
+
+    least_deviation: Any = 0.4
+    """Of a real action's noise at first, while paths are far ahead, so that a cost cannot still the actor."""
+
+    least_search_share: Any = 0.04
+    """Of the steps at first, for a policy that improves quickly."""
+
+    most_search_share: Any = 0.5
+    """What a need of 1 adds to that."""
+
+    path_margin: Any = 0.5
+    """A path must beat the policy's mean return by this many of its standard deviations."""
+
+    path_restart_share: Any = 0.5
+    """Of the environments at first, for a policy far behind its paths: they begin their episodes at a step of a path."""
+
+    far_restart_share: Any = 0.25
+    """Of the environments, while no path is ahead: they begin at a far state. A stall doubles it."""
+
+    trend_window: Any = 0.06
+    """The share of the run over which the trend of the returns is measured."""
