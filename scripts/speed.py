@@ -242,7 +242,7 @@ def sharing(args: argparse.Namespace) -> list[study.Row]:
         one, two = study.in_new_processes(on_cores, [(count, args.quick) for count in (1, 2)])
     ratio = one["seconds"] / two["seconds"]
     print(
-        f"One device takes {one['seconds']:.1f} s, and two take {two['seconds']:.1f} s: {ratio:.2f} times as fast"
+        f"One device takes {one['seconds']:.1f} s, and two {two['seconds']:.1f} s: {ratio:.2f} times as fast"
     )
     return [one, two]
 

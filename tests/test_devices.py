@@ -82,7 +82,7 @@ def assert_only_small_arrays_cross(key):
     learner = stream.learner(sim, stream.configure(key, sim, 200_000, 1 << 30))
     program = jax.make_jaxpr(learner.step)(key, jax.eval_shape(learner.init, key))
     crossing = re.findall(r"\[([\d,]*)\] = (psum|pmax|pmin|all_\w+|ppermute)", str(program))
-    shapes = {x.shape for x in jax.tree.leaves(result.policy.params)} | {(2,), (Fault.SHOWN + 1,)}
+    shapes = {x.shape for x in jax.tree.leaves(result.policy.params)} | {(2,), (3,), (Fault.SHOWN + 1,)}
     assert {name for _, name in crossing} == {"psum", "pmax", "pmin"}
     assert {tuple(map(int, filter(None, shape.split(",")))) for shape, _ in crossing} <= shapes
 

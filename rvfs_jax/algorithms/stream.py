@@ -45,7 +45,7 @@ class Stream:
         search: False never searches. By default the run decides how much to.
         search_share: the share of the steps that searches get, from 0 to 0.75. By default it is up to a half
             while the policy has stalled, and falls to 0 over the run.
-        beam: the rows of one search, which must fit in a device's `num_envs`; by default 32, or 64 from 256.
+        beam: the rows of one search, which must fit in a device's `num_envs`; by default 32.
         hold: the steps for which a search repeats an action. By default it tries 1, 4 and 16, and favours
             those that find paths.
         temperature: the returned policy's noise. 0 is the likeliest action or the mean, and 1 is the noise of

@@ -223,6 +223,7 @@ def _together(runs: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
         "message": worst["message"],
         **output.spread(runs),
         "simulator_steps": sum(run["simulator_steps"] for run in runs),
+        "simulator_calls": sum(run["simulator_calls"] for run in runs),
         "seconds": seconds,
         "compile_seconds": sum(run["compile_seconds"] for run in runs),
         "devices": worst["devices"],
@@ -260,7 +261,7 @@ def _print(summary: dict[str, Any]) -> None:
             rows += [(label, output.returns_text(score))]
     schedules = sorted({run["schedule"] for run in summary.get("runs", [summary])} - {None})
     rows += [("schedule", ", ".join(schedules))] if schedules else []
-    rows += [("simulator steps", f"{summary['simulator_steps']:,}")]
+    rows += [("simulator steps", f"{summary['simulator_steps']:,}, in {summary['simulator_calls']:,} calls")]
     rows += [("seconds", f"{summary['seconds']:.1f}, with {summary['compile_seconds']:.1f} of compiling")]
     rows += [("devices", str(summary["devices"]))] if summary["devices"] > 1 else []
     rows += [("note", note) for note in summary.get("notes", ())]

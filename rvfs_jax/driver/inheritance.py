@@ -14,6 +14,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax import Array
 
+from rvfs_jax.driver.compiling import Program
 from rvfs_jax.features import ratio
 from rvfs_jax.learners import stream
 from rvfs_jax.policies.action_values import ActionValues
@@ -71,9 +72,12 @@ def weights_of(policy: Policy, learner: stream.Learner, key: Array) -> dict[str,
     return arrays if all(name in like and like[name].shape == x.shape for name, x in arrays.items()) else None
 
 
+_init = Program(stream.Learner.init, brief=True)
+
+
 def begin(key: Array, learner: stream.Learner, arrays: dict[str, Any] | None) -> stream.State:
     """The learner's first state, whose actor prefers what the policy of these arrays does."""
-    state = learner.init(key)
+    state = _init(learner, key)
     if arrays is None:
         return state
     if "head" in arrays:

@@ -78,12 +78,11 @@ def _best_dither(
 
 
 def _no_path(config: dict[str, Any]) -> str:
-    holds = " or ".join(map(str, config["holds"]))
     return (
-        "No search found a path that beat the policy. If a better reward may be within reach, widen the beam "
-        f"from {config['beam']} (beam, --beam), hold each action for longer than {holds} if the body is heavy "
-        "(hold, --hold), or give searches more of the steps (search_share, --search-share). If not, save their "
-        "steps with search=False (--no-search)."
+        "No search found a path that beat the policy. If a better reward may be within reach, widen the "
+        f"beam from {config['beam']} (beam, --beam), hold each action for longer than {max(config['holds'])} "
+        "steps if the body is heavy (hold, --hold), or give searches more steps (search_share, "
+        "--search-share). If not, save their steps with search=False (--no-search)."
     )
 
 

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from rvfs_jax.features import fingerprint, ratio
 from rvfs_jax.kernels import sampling
-from rvfs_jax.kernels.keys import forks
+from rvfs_jax.kernels.keys import forks, hashed_uniform
 from rvfs_jax.kernels.novelty import Coordinates, Novelty
 from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import repeat
@@ -39,8 +39,11 @@ _PRIOR_WEIGHT = 0.5
 _TRIES_WEIGHT = 10.0
 """Of the logarithm of a pair's earlier draws, which puts it behind all untried pairs."""
 
-_NOISE_WEIGHT = 1.0
-"""Of the Gumbel noise that spreads the beam over many parents."""
+_NOISE_WEIGHT = 0.3
+"""Of the Gumbel noise that breaks ties."""
+
+_SAMPLED_NOISE_WEIGHT = 1.0
+"""In its place, where offers are samples. None has been tried, so a few states would take the whole beam."""
 
 
 class Settings(NamedTuple):
@@ -99,6 +102,7 @@ class Beam(NamedTuple):
     best: End
     promising: End  # the live draw of highest return plus value, for a search that is cut short
     luck: Array  # [] of the retest that has just been settled, at `layer - 2`
+    proven: Array  # [] the largest gain that a retest has shown to owe nothing to luck
     finished: Array  # [] bool: it needs no more draws
 
     @staticmethod
@@ -121,6 +125,7 @@ class Beam(NamedTuple):
             best=none,
             promising=none,
             luck=zero,
+            proven=jnp.float32(-jnp.inf),
             finished=jnp.array(False),
         )
 
@@ -160,11 +165,15 @@ class Beam(NamedTuple):
 
         gain = jnp.where(drawn, backup - self.value, -jnp.inf)
         retests = jnp.minimum(jnp.asarray(settings.width, jnp.int32) // 4, _MOST_RETESTS)
-        surprising = (gain > settings.surprise) & (retests > 0)
+        # Where surprises prove to be the guide's errors, ever fewer are tested. An end always is.
+        certain = (self.retest.rows > 0) & (jnp.abs(luck) <= 1e-3 * self.retest.gain)
+        proven = jnp.where(certain, jnp.maximum(self.proven, self.retest.gain), self.proven)
+        surprising = (gain > settings.surprise) & (~live | (gain > proven)) & (retests > 0)
         best = _better(_top(jnp.where(live | surprising, -jnp.inf, earned), self.layer), best)
         # An end that would be the best is tested first, and counts only once it has been.
         claim = _top(jnp.where(~live & surprising & (earned > best.worth), earned, -jnp.inf), self.layer)
-        suspect = jnp.where(claim.worth > -jnp.inf, claim.row, gain.argmax()).astype(jnp.int32)
+        largest = jnp.where(live, gain, -jnp.inf).argmax().astype(jnp.int32)
+        suspect = jnp.where(claim.worth > -jnp.inf, claim.row, largest)
         retest = Retest(
             rows=retests * surprising[suspect],
             row=suspect,
@@ -184,7 +193,8 @@ class Beam(NamedTuple):
         tries = novelty.tries(names[:, None], numbers).astype(jnp.float32)
         priority = (scores + settings.greed * rank)[:, None] + _PRIOR_WEIGHT * priors
         priority -= _TRIES_WEIGHT * jnp.log1p(tries)
-        priority += _NOISE_WEIGHT * jax.random.gumbel(choosing, priority.shape, jnp.float32)
+        noise_weight = _NOISE_WEIGHT if sim.actions.single else _SAMPLED_NOISE_WEIGHT
+        priority -= noise_weight * jnp.log(-jnp.log(hashed_uniform(choosing, priority.shape)))
         priority = jnp.where(held, 1e3 + scores[:, None], priority)
         priority = jnp.where(kept[:, None], priority, -jnp.inf)
 
@@ -207,6 +217,7 @@ class Beam(NamedTuple):
             best=best,
             promising=_top(promise, self.layer),
             luck=luck,
+            proven=proven,
             finished=(best.worth > settings.enough) | ~(kept.any() | (claim.worth > -jnp.inf)),
         )
 
@@ -224,12 +235,11 @@ def ancestry(parents: Array, end: End) -> Array:
     layers = jnp.arange(len(parents))
     maps = jnp.where((layers < end.layer)[:, None], jnp.roll(parents, -1, 0), end.row)
 
-    def jump(maps: Array, distance: Array) -> tuple[Array, None]:
+    def jump(maps: Array, distance: ArrayLike) -> tuple[Array, None]:
         return jnp.take_along_axis(maps, maps[jnp.minimum(layers + distance, len(layers) - 1)], 1), None
 
-    return jax.lax.scan(jump, maps, 2 ** np.arange(math.ceil(math.log2(len(layers))), dtype=np.int32))[0][
-        :, 0
-    ]
+    distances = 2 ** np.arange(math.ceil(math.log2(len(layers))), dtype=np.int32)
+    return jax.lax.scan(jump, maps, distances)[0][:, 0]
 
 
 def _top(worths: Array, layer: Array) -> End:

@@ -7,6 +7,8 @@ distinct keys. So a cheap scramble is enough here, and the generator runs only w
 
 from __future__ import annotations
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,3 +32,15 @@ def fork(key: Array, index: ArrayLike) -> Array:
 def forks(key: Array, count: int) -> Array:
     """`[count]` keys, in place of `jax.random.split`."""
     return fork(key, np.arange(count, dtype=np.uint32))
+
+
+def hashed_bits(key: Array, shape: tuple[int, ...]) -> Array:
+    """uint32 numbers that are quick to compile. They shuffle and explore, and never reach a simulator."""
+    words = jax.random.key_data(key)
+    counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return jnp.asarray(scramble(scramble(counters + words[0]) ^ words[-1]))
+
+
+def hashed_uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    """Likewise, float32 strictly between 0 and 1."""
+    return ((hashed_bits(key, shape) >> 9).astype(jnp.float32) + 0.5) / 2**23

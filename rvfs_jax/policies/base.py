@@ -117,7 +117,7 @@ class Policy:
         return self._act(obs, *self._checked(obs, layer, legal))
 
     def with_temperature(self, temperature: ArrayLike) -> Policy:
-        """This policy with other noise: 0 gives the likeliest action or the mean, and 1 the noise of training.
+        """This policy with other noise: 0 gives the likeliest action or the mean, and 1 is as in training.
 
         Raises:
             ValueError: if the policy is not the stream's, since no other has noise.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rvfs_jax.driver import chance, drift, hidden
 from rvfs_jax.driver.base import Searches
 from rvfs_jax.driver.scoring import SHORTFALL, returned_round
+from rvfs_jax.learners.stream.config import BEAM
 from rvfs_jax.run.folder import StoredRun
 
 TESTS = {
@@ -154,6 +155,8 @@ def _cause(run: StoredRun) -> Advice:
         random := result.get("random_return_mean"),
     ) and optimum - mean <= _SOLVED * (optimum - random):
         return Advice("The return is at the optimum.", None, None, "No setting needs changing.")
+    if verdict(run) and last.get("searches") and not last.get("paths"):
+        return _raise("No search found a path.", "beam", 4 * (given("beam") or BEAM))
     if result.get("schedule") == "stream":
         return _raise("The stream cannot tell whether a better policy exists.", "max_steps", 4 * budget)
     cause = "The steps ran out" if status == "step_budget" else "The return stopped rising"

@@ -60,6 +60,15 @@ class Rows(NamedTuple):
         return Rows.at(states, jnp.zeros(count, jnp.int32), fresh=True)
 
 
+class Request(NamedTuple):
+    """`[N]` steps to draw."""
+
+    state: State
+    action: Array
+    layer: Array
+    stream: Array  # int32: rows of one stream draw on common random numbers
+
+
 class Counterfactuals(NamedTuple):
     """`[T, R]` draws beside those of the first `R` environments."""
 
@@ -129,7 +138,8 @@ class Collector:
     restarting: (
         Array  # [N] bool: an episode that ends here goes on from `waiting`, and not from a fresh start
     )
-    limits: tuple[Array, Array]  # see `Slots.advance`
+    bar: Array  # what a search must find
+    surprise: Array  # the TD error that a search draws again
 
     def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Array]:
         """`config.length` calls. It also gives the values `[N]` of where the rows stop."""
@@ -171,51 +181,65 @@ class Collector:
                 live=jax.vmap(self.sim.live)(rows.state),
                 finite=rows.finite,
             )
-            return slots.advance(key, self.sim, self.config, self.limits, states, self._by_slot(draws))
+            return slots.advance(
+                key, self.sim, self.config, self.bar, self.surprise, states, self._by_slot(draws)
+            )
 
         if self.config.accelerated:  # There a branch waits for the host, and costs more than it saves.
             return advance()
         return jax.lax.cond(slots.active.any(), advance, lambda: slots._replace(stepped=states))
 
+    def _lend(self, slots: Slots, own: Request) -> Request:
+        """The environments' `own` request, with the searches' in the rows that they have borrowed."""
+        beam, config = slots.beam, self.config
+        retesting = jax.vmap(lambda x: x.retesting)(beam)
+        streams = self._by_slot(config.envs + jnp.arange(config.envs, dtype=jnp.int32))
+        theirs = Request(
+            state=None,
+            action=beam.action,
+            layer=beam.layer[:, None] - retesting,
+            stream=jnp.where(retesting, streams, streams[:, -1:]),
+        )
+        usual = own._replace(state=None)
+        both = select(lent_rows(config, slots.active), self._into(usual, theirs), usual)
+        return both._replace(state=self._into(own.state, slots.stepped))
+
     def _call(self, batch: Batch, moving: Array, choosing: Array, noise: Array) -> tuple[Batch, Steps]:
         sim, config, kind = self.sim, self.config, self.sim.actions
-        rows, slots, pairs = batch.rows, batch.slots, config.pairs
+        rows, slots = batch.rows, batch.slots
         observation, legal, heads = self._look(rows.state, rows.layer)
         sampled = jax.vmap(functools.partial(sampling.pick, kind))(heads.law, noise[: config.envs])
-        states, actions, layers, streams = (
-            rows.state,
-            sampling.as_action(sampled, sim.bounds),
-            rows.layer,
-            pairs,
+        request = Request(
+            rows.state, sampling.as_action(sampled, sim.bounds), rows.layer, jnp.asarray(config.pairs)
         )
         lent = returning = jnp.zeros(config.envs, bool)
         if slots is not None:
             slots = self._search(choosing, slots, rows, legal, heads)
-            beam, lent = slots.beam, lent_rows(config, slots.active)
-            retesting, own = (
-                jax.vmap(lambda x: x.retesting)(beam),
-                self._by_slot(config.envs + np.arange(config.envs)),
-            )
-            asked = beam.action, beam.layer[:, None] - retesting, jnp.where(retesting, own, own[:, -1:])
-            usual = actions, layers, jnp.asarray(streams)
-            actions, layers, streams = select(lent, self._into(usual, asked), usual)
-            states = self._into(states, slots.stepped)
-            returning = lent_rows(config, slots.active & beam.finished)
-            slots = slots._replace(active=slots.active & ~beam.finished)
+            request = self._lend(slots, request)
+            lent = lent_rows(config, slots.active)
+            returning = lent_rows(config, slots.active & slots.beam.finished)
+            slots = slots._replace(active=slots.active & ~slots.beam.finished)
 
-        moved, counterfactuals = self._step(moving, (states, actions, streams), rows, heads, sampled, noise)
-        finite = moved.fault == Fault.NONE
-        ended = ~lent & (~moved.live | ~finite | ((layers + 1 >= sim.horizon) & (not sim.endless)))
-        after = Rows(moved.state, layers + 1, rows.fresh, rows.earned + moved.reward, moved.reward, finite)
+        moved, counterfactuals = self._step(moving, request, rows, heads, sampled, noise)
+        after = Rows(
+            state=moved.state,
+            layer=request.layer + 1,
+            fresh=rows.fresh,
+            earned=rows.earned + moved.reward,
+            reward=moved.reward,
+            finite=moved.fault == Fault.NONE,
+        )
+        out_of_time = (after.layer >= sim.horizon) & (not sim.endless)
+        ended = ~lent & (~moved.live | ~after.finite | out_of_time)
         resumes = returning | (ended & self.restarting)
         # A search drops a faulty draw, and its row takes a start, so that the network reads no NaN.
-        begins = ~resumes & (ended | ~finite)
-        starts, fresh = batch.starts.hand_out(begins, pairs)
-        fresh = Rows.starting(fresh)._replace(finite=finite)
+        begins = ~resumes & (ended | ~after.finite)
+        starts, fresh = batch.starts.hand_out(begins, config.pairs)
+        fresh = Rows.starting(fresh)._replace(finite=after.finite)
         step = Steps(
             on_policy=~lent,
             observation=observation,
-            layer=layers,
+            layer=request.layer,
             legal=legal,
             action=sampled,
             log_probs=jax.vmap(functools.partial(sampling.log_chances, kind))(heads.law, sampled),
@@ -225,7 +249,7 @@ class Collector:
             scored=ended & rows.fresh,
             earned=after.earned,
             fault=moved.fault,
-            glimpse=sim.glimpse(take(states, moved.fault.argmax())),
+            glimpse=sim.glimpse(take(request.state, moved.fault.argmax())),
             counterfactuals=counterfactuals,
             trail=None if slots is None else Trail.of(slots),
         )
@@ -234,14 +258,15 @@ class Collector:
     def _step(
         self,
         key: Array,
-        asked: tuple[State, Array, Array],
+        request: Request,
         rows: Rows,
         heads: Heads,
         sampled: Array,
         noise: Array,
     ) -> tuple[Transition, Counterfactuals | None]:
-        """The one call of the simulator: the `asked` states, actions and streams, and the counterfactuals."""
+        """The one call of the simulator: the `request`, and the counterfactuals beside it."""
         sim, envs, count = self.sim, self.config.envs, self.config.counterfactuals
+        asked = request.state, request.action, request.stream
         if count:
             others, record = jax.vmap(functools.partial(counterfactual, sim.actions))(
                 heads.law[:count], sampled[:count], noise[envs:]

@@ -28,17 +28,20 @@ _LEAST_ENVS = 32
 _MOST_ENVS, _MOST_ACCELERATED_ENVS = 1024, 16384
 
 _LEAST_ITERATIONS, _LEAST_ACCELERATED_ITERATIONS = 2000, 300
-"""A run gets more environments while it keeps this many. An accelerator steps thousands in the time of one."""
+"""A run gets more environments while it keeps this many. An accelerator steps thousands as fast as one."""
 
 _LENGTH = 32
+
+_WIDE_LENGTH, _WIDE = 16, 256
+"""From this many environments on, iterations are shorter, since a policy moves only so far in each."""
+
 _HIDDEN = 128
 _ROW_WIDTH = 32
 
-_USUAL_UPDATES = 4000
-"""A run of few iterations takes more gradient steps in each, toward this many in all."""
+_USUAL_UPDATES = 3000
+"""A run of few iterations takes more gradient steps in each, toward this many in all, or twice if wide."""
 
-_BEAM, _WIDE_BEAM = 32, 64
-"""The second is for a device with room for four such searches."""
+BEAM = 32
 
 _HOLDS = 1, 4, 16
 """A search holds an action for one of these, if that is no more than a sixth of the horizon."""
@@ -141,14 +144,13 @@ def _power_of_two(number: float, least: int, most: int) -> int:
     return int(np.clip(1 << max(int(number), 1).bit_length() - 1, least, most))
 
 
-def _fit_sizes(samples: int, iterations: int) -> tuple[int, int]:
+def _fit_sizes(samples: int, iterations: int, wide: bool) -> tuple[int, int]:
     """The gradient steps of an iteration, and the size of a minibatch, for a batch of `samples`.
 
-    A narrow batch is read twice. A wide one holds more than the policy can use before it has moved too far
-    for the clip, so once is enough.
+    A narrow batch is read twice. A wide one is read once, in more steps.
     """
-    updates = int(np.clip(_USUAL_UPDATES // max(iterations, 1), 4, 32))
-    epochs = 2 if samples <= 16384 else 1
+    total, epochs = (2 * _USUAL_UPDATES, 1) if wide else (_USUAL_UPDATES, 2)
+    updates = int(np.clip(total // max(iterations, 1), 4, 32))
     return updates, min(max(epochs * samples // updates, 128), samples)
 
 
@@ -182,7 +184,9 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
             f"{envs:,} environments. Lower beam (--beam), or raise num_envs (--num-envs) or leave it out."
         )
     envs = max(envs, wished_beam or 0)
-    length = _power_of_two(steps / (16 * envs * devices), 1, _LENGTH)
+    length = _power_of_two(
+        steps / (16 * envs * devices), 1, _WIDE_LENGTH if envs * devices >= _WIDE else _LENGTH
+    )
 
     # An array that compiled code carries is held about three times, and the fit widens each entry.
     state_bytes = 3 * (nbytes(state) + 32)
@@ -198,14 +202,15 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
             raise TooLargeError(
                 f"The stream needs at least {(memory - spare()) / 2**30:,.3g} GiB for observations of "
                 f"{entries:,} entries, states of {nbytes(state):,} bytes and a core set of "
-                f"{wishes.core_size or 1:,}, but memory allows {memory:,} bytes. Raise memory (--memory-gib), "
-                "or make the observation, the state, core_size, hidden or num_envs smaller."
+                f"{wishes.core_size or 1:,}, but memory allows {memory:,} bytes. Raise memory "
+                "(--memory-gib), or make the observation, the state, core_size, hidden or num_envs "
+                "smaller."
             )
         envs, length = (envs, length // 2) if narrowest else (envs // 2, length)
 
     # The trails, the paths' core set and the far states each get a like part of what is left.
     room = min(spare() // 3, 3 * memory // 16)
-    beam = wished_beam or min(_WIDE_BEAM if envs >= 4 * _WIDE_BEAM else _BEAM, envs)
+    beam = wished_beam or min(BEAM, envs)
     share = 0.5 if wishes.search_share is None else wishes.search_share
     slots = searches * min(math.ceil(share * envs / beam), envs // beam)
 
@@ -228,7 +233,7 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
 
     counterfactuals = math.ceil(envs / 4) * (len(sim.actions.sizes) > 1)
     iterations = steps // (devices * (envs + counterfactuals) * length)
-    updates, minibatch = _fit_sizes(devices * envs * length, iterations)
+    updates, minibatch = _fit_sizes(devices * envs * length, iterations, wide=envs * devices >= _WIDE)
     return Config(
         iterations=iterations,
         length=length,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rvfs_jax.kernels.keys import hashed_bits
 from rvfs_jax.protocol import State
 from rvfs_jax.pytrees import repeat, select, take
 
@@ -53,6 +54,4 @@ class Core(NamedTuple):
         return Core(ring, next=jnp.where(end + block > capacity, 0, end), size=jnp.maximum(self.size, end))
 
     def sample(self, key: Array, count: int) -> Entries:
-        # `randint` draws twice to remove a bias of `size / 2^32`, and both draws must be compiled.
-        bits = jax.random.bits(key, (count,), jnp.uint32)
-        return take(self.entries, bits % self.size.clip(1).astype(jnp.uint32))
+        return take(self.entries, hashed_bits(key, (count,)) % self.size.clip(1).astype(jnp.uint32))

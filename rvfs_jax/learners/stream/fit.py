@@ -1,4 +1,4 @@
-"""The gradient steps of one iteration. Each device takes its own minibatches, and their gradients are averaged."""
+"""The gradient steps of one iteration. Each device has its own minibatches, and gradients are averaged."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from rvfs_jax.kernels.keys import hashed_bits
 from rvfs_jax.learners.stream.advantages import Examples, Experience
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.loss import Losses, Weights, loss
@@ -43,9 +44,7 @@ def follow_inputs(
 def minibatches(key: Array, config: Config, on_policy: Array) -> Array:
     """`[updates, minibatch]` rows of `[N]`, pair by pair. They cycle through a shuffle of those on policy."""
     wanted = on_policy[::2]
-    order = jnp.argsort(
-        jnp.where(wanted, jax.random.bits(key, wanted.shape, jnp.uint32) >> 1, jnp.uint32(1 << 31))
-    )
+    order = jnp.argsort(jnp.where(wanted, hashed_bits(key, wanted.shape) >> 1, jnp.uint32(1 << 31)))
     pairs = order[jnp.arange(config.updates * config.minibatch // 2) % wanted.sum().clip(1)]
     return (2 * pairs[:, None] + jnp.arange(2)).reshape(config.updates, config.minibatch)
 

@@ -161,8 +161,9 @@ class Learner:
         resetting, collecting, fitting = forks(key, 3)
         shard, restarting = self._reset(resetting, state)
         bar, slots_before = state.schedule.bar(self.tuning), shard.batch.slots
-        limits = bar, params["units"]["value"]
-        collector = Collector(sim, config, self.actor, params, shard.waiting, restarting, limits)
+        collector = Collector(
+            sim, config, self.actor, params, shard.waiting, restarting, bar, params["units"]["value"]
+        )
         batch, steps, last_values = collector.collect(collecting, shard.batch)
         shard, schedule = shard._replace(batch=batch), state.schedule
 
@@ -190,7 +191,7 @@ class Learner:
         if sim.endless:
             returns = Returns.of(steps.reward.mean(0), batch.rows.fresh, devices)
         else:
-            returns = Returns.of(steps.earned, steps.scored, devices)
+            returns = Returns.of(steps.earned.ravel(), steps.scored.ravel(), devices)
             schedule = schedule.after_episodes(
                 returns, 1 / state.span, (state.iteration + 1) / state.span, self.tuning
             )
@@ -200,7 +201,7 @@ class Learner:
         state = state._replace(shards=shard, schedule=schedule)
         model, losses, fitted = self._fit_if_fed(fitting, state, steps, last_values, devices)
         finite = all_finite((model.params["weights"], model.params["units"], model.moments))
-        model = jax.tree.map(lambda new, old: jnp.where(finite, new, old), model, state.model)
+        model = jax.lax.cond(finite, lambda: model, lambda: state.model)
         info = Info(
             simulator_steps=jnp.int32(config.batch),
             simulator_calls=jnp.int32(config.length),
@@ -225,11 +226,11 @@ class Learner:
         return share * (1 - state.progress)
 
     def _reliance(self, schedule: Schedule) -> Array:
-        """From 0 to 1: how far the core sets are used. A caller who sets the searches' share wants them used."""
+        """From 0 to 1: how far paths are used. A caller who sets the searches' share wants them used."""
         return jnp.float32(1) if self.config.search_share else schedule.need
 
     def _reset(self, key: Array, state: State) -> tuple[Shard, Array]:
-        """The shard as an iteration begins, and `[N]` flags for the rows that restart from a core set in it."""
+        """The shard as an iteration begins, and `[N]` flags for the rows that restart from a core set."""
         sim, config, shard, schedule = self.sim, self.config, state.shards, state.schedule
         starting, restarting_key, renewing, planning = forks(key, 4)
         path_share = jnp.minimum(self._reliance(schedule), schedule.behind) * (1 - state.progress)
@@ -259,10 +260,12 @@ class Learner:
             return self._fit(key, state, steps, last_values, devices)
 
         if self.config.search_rows <= (1 - _LEAST_ON_POLICY) * self.config.envs:
-            return *fitted(), jnp.array(True)
+            model, losses = fitted()
+            return model, losses, jnp.array(True)
         fed = devices.min(steps.on_policy.mean(dtype=jnp.float32)) >= _LEAST_ON_POLICY
         unfitted = state.model, Losses(*(jnp.float32(0) for _ in Losses._fields))
-        return *jax.lax.cond(fed, fitted, lambda: unfitted), fed
+        model, losses = jax.lax.cond(fed, fitted, lambda: unfitted)
+        return model, losses, fed
 
     def _fit(
         self, key: Array, state: State, steps: Steps, last_values: Array, devices: Devices
@@ -318,9 +321,10 @@ class Learner:
         if self.config.counterfactuals:
             entropy = tuning.parts_entropy_weight
         elif self.sim.actions.real:
-            entropy = tuning.real_entropy_weight
-        else:
             entropy = tuning.entropy_weight
+        else:
+            density = 1 - state.model.moments.sparsity
+            entropy = tuning.entropy_weight + density * (tuning.dense_entropy_weight - tuning.entropy_weight)
         imitation = tuning.imitation_weight * self._reliance(schedule) * schedule.behind
         imitation *= (state.shards.paths.size > 0) * (1 - state.progress / tuning.imitation_span).clip(0)
         return Weights(

@@ -33,11 +33,19 @@ def orthogonalise(x: Array) -> Array:
     x /= jnp.linalg.norm(x) + 1e-12
     (a, b, c), eye = _QUINTIC, jnp.eye(len(x), dtype=x.dtype)
     # Rounding can give the Gram matrix a negative eigenvalue, which the steps would blow up.
-    gram, total = matmul(x, x.T) + 1e-6 * eye, eye
-    for step in range(5):
-        factor = a * eye + b * gram + c * matmul(gram, gram)
-        total = matmul(factor, total) if step else factor
+    gram = matmul(x, x.T) + 1e-6 * eye
+
+    def polynomial(gram: Array) -> Array:
+        return a * eye + b * gram + c * matmul(gram, gram)
+
+    def step(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        gram, factor, total = carry
         gram = matmul(factor, matmul(gram, factor))
+        factor = polynomial(gram)
+        return gram, factor, matmul(factor, total)
+
+    first = polynomial(gram)
+    total = jax.lax.fori_loop(0, 4, step, (gram, first, first))[2]
     return matmul(total, x)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from rvfs_jax.features import ratio
 from rvfs_jax.pytrees import T
 
 
-class Devices(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Devices:
     """The mesh axes of the `shard_map` around the caller. With none, there is one device."""
 
     axes: tuple[str, ...] = ()
@@ -35,14 +36,12 @@ class Devices(NamedTuple):
         return jax.lax.pmin(tree, self.axes) if self.axes else tree
 
     def average(self, x: Array, mask: Array) -> Array:
-        """The mean of the entries that `mask` keeps, or 0."""
+        """The mean along the last axis of the entries that `mask [N]` keeps, or 0."""
         count = self.sum(mask.sum(dtype=jnp.float32))
-        return self.sum(jnp.where(mask, ratio(x.astype(jnp.float32), count), 0).sum())
+        return self.sum(jnp.where(mask, ratio(x.astype(jnp.float32), count), 0).sum(-1))
 
-    def rms(self, x: Array, mask: Array | bool = True) -> Array:
-        """The root mean square of the entries that `mask` keeps, or 0. No scale overflows it."""
-        mask = jnp.broadcast_to(mask, x.shape)
+    def rms(self, x: Array, mask: Array) -> Array:
+        """The root mean square along the last axis, of what `mask` keeps, or 0. No scale overflows it."""
         x = jnp.where(mask, x, 0)
-        largest = self.max(jnp.abs(x).max())
-        squares, count = self.sum(jnp.stack([(ratio(x, largest) ** 2).sum(), mask.sum(dtype=x.dtype)]))
-        return largest * jnp.sqrt(ratio(squares, count))
+        largest = self.max(jnp.abs(x).max(-1))
+        return largest * jnp.sqrt(self.average(ratio(x, largest[..., None]) ** 2, mask))

@@ -1,4 +1,4 @@
-"""Between two iterations: which rows begin a search or restart from a core set, and what the core sets gain."""
+"""Between two iterations: which rows begin a search or restart, and what the core sets gain."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.kernels.keys import forks
+from rvfs_jax.kernels.keys import forks, hashed_uniform
 from rvfs_jax.learners.stream.collect import Batch, Rows, lent_rows
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Entries
@@ -49,7 +49,7 @@ def choose_restarts(
 def renewals(key: Array, config: Config, restarting: Array, span: Array) -> Array:
     """`[N]` flags for the pairs that begin again now, in a task with no end."""
     life = jnp.where(restarting, _RESTARTED_LIFE, jnp.maximum(_LIFE, span / 32))
-    return jax.random.uniform(key, life.shape, jnp.float32)[config.pairs] * life < 1
+    return hashed_uniform(key, life.shape)[config.pairs] * life < 1
 
 
 def begin_episodes(
@@ -84,7 +84,7 @@ def keep_paths(
     discount: Array,
     horizon: int,
 ) -> tuple[Shard, Results]:
-    """Add an iteration's `calls` to the trails, and the paths that have passed the `bar` to their core set."""
+    """Add an iteration's `calls` to the trails, and the paths that pass the `bar` to their core set."""
     slots = shard.batch.slots
     assert slots is not None and shard.trail is not None
     place = iteration % (config.trail_calls(horizon) // config.length) * config.length
@@ -109,8 +109,8 @@ def keep_paths(
 def keep_far_states(sim: Simulator, config: Config, shard: Shard, values: Array) -> Shard:
     """Keep the states of the environments that have gone farthest from a fresh start.
 
-    In an episode those have the largest return so far, of either sign. With no end they have the lowest value,
-    as a crowded queue has.
+    In an episode those have the largest return so far, of either sign. With no end they have the lowest
+    value, as a crowded queue has.
     """
     rows, slots = shard.batch.rows, shard.batch.slots
     candidates = rows.fresh & (sim.endless | (rows.earned != 0))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.features import ratio
-from rvfs_jax.kernels.keys import forks
+from rvfs_jax.kernels.keys import forks, hashed_uniform
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.learners.stream.searches import Plan
@@ -31,11 +31,14 @@ _RECENT_PLANS = 64
 _DOUBT = 0.25
 """The standard errors that are added to a slope, so that a few episodes cannot show a stall."""
 
+_UNGUIDED = 0.5
+"""The prior of a search that ignores the actor, where a guided one has 1. Its paths are harder to imitate."""
+
 _EXPLORATION = 0.25
 """The share of plans that follow the prior alone, since what works changes as the policy learns."""
 
 _RIVALRY = 0.25
-"""A path must beat the policy by this share of what recent paths did, so small gains crowd out no large one."""
+"""A path must beat the policy by this share of what recent paths did, or small gains crowd out large."""
 
 _UNLIKELY_HOLD = 0.15
 """The prior of holding a choice, and of not holding a real action, where the others have 1."""
@@ -87,7 +90,7 @@ class Returns(NamedTuple):
 
 
 class Bandit(NamedTuple):
-    """`[K]` ways to search, each taken by the square of the paths that it finds for its steps."""
+    """`[K]` ways to search, each taken by its prior and the square of its paths for each step."""
 
     paths: Array
     cost: Array  # in searches that last the whole horizon
@@ -97,9 +100,9 @@ class Bandit(NamedTuple):
         return Bandit(jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.float32))
 
     def sample(self, key: Array, prior: np.ndarray, count: int) -> Array:
-        scores = ((self.paths + prior) / (self.cost + 1)) ** 2
+        scores = prior * ((self.paths + 1) / (self.cost + 1)) ** 2
         probabilities = (1 - _EXPLORATION) * scores / scores.sum() + _EXPLORATION * prior / prior.sum()
-        return jax.random.categorical(key, jnp.log(probabilities), shape=(count,)).astype(jnp.int32)
+        return (hashed_uniform(key, (count, 1)) > probabilities.cumsum()[:-1]).sum(1, dtype=jnp.int32)
 
     def updated(self, arms: Array, found: Array, cost: Array, kept: Array, devices: Devices) -> Bandit:
         taken = arms[:, None] == jnp.arange(len(self.paths))
@@ -137,10 +140,12 @@ class Schedule(NamedTuple):
 
     @staticmethod
     def begin(config: Config) -> Schedule:
-        return Schedule(
-            **dict.fromkeys(Schedule._fields, jnp.float32(0))
-            | dict.fromkeys(("recent", "trend"), Returns.zeros())
-            | {"holds": Bandit.zeros(len(config.holds)), "guidance": Bandit.zeros(2)}
+        fields: dict[str, Any] = dict.fromkeys(Schedule._fields, jnp.float32(0))
+        return Schedule(**fields)._replace(
+            recent=Returns.zeros(),
+            trend=Returns.zeros(),
+            holds=Bandit.zeros(len(config.holds)),
+            guidance=Bandit.zeros(2),
         )
 
     @property
@@ -176,7 +181,7 @@ class Schedule(NamedTuple):
         prior = np.where((np.array(config.holds) > 1) == real, 1, _UNLIKELY_HOLD).astype(np.float32)
         return Plan(
             hold=self.holds.sample(holding, prior, config.slots),
-            guided=self.guidance.sample(guiding, np.ones(2, np.float32), config.slots) > 0,
+            guided=self.guidance.sample(guiding, np.array([_UNGUIDED, 1], np.float32), config.slots) > 0,
         )
 
     def after_episodes(self, new: Returns, elapsed: Array, age: Array, tuning: Tuning) -> Schedule:

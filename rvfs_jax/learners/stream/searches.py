@@ -1,4 +1,4 @@
-"""The stream's searches: a fixed number of slots, each of which may borrow a beam's worth of the batch's rows.
+"""The stream's searches: a fixed number of slots, each of which may borrow some of the batch's rows.
 
 A search begins between two iterations, advances one layer with each call of the simulator, and may last
 for several iterations. Its trail keeps the states that it stepped, so its path needs no replay.
@@ -17,7 +17,6 @@ from jax import Array
 from rvfs_jax.features import ratio
 from rvfs_jax.kernels.beam import Beam, Draws, End, Settings, ancestry, read
 from rvfs_jax.kernels.keys import forks
-from rvfs_jax.kernels.novelty import Coordinates
 from rvfs_jax.kernels.returns import lambda_returns
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Entries
@@ -65,17 +64,18 @@ class Slots(NamedTuple):
         key: Array,
         sim: Simulator,
         config: Config,
-        limits: tuple[Array, Array],
+        enough: Array,
+        surprise: Array,
         states: State,
         draws: Draws,
     ) -> Slots:
         """One layer of every search, from the `[S, B]` states that its rows reached.
 
-        `limits` are the `enough` and `surprise` of `beam.Settings`. The states to step next are `stepped`.
+        `enough` and `surprise` are as in `beam.Settings`. The states to step next are `stepped`.
         """
 
         def advance_one(key: Array, slot: Slots, states: State, draws: Draws) -> Slots:
-            coordinates: Coordinates = jax.vmap(functools.partial(read, sim, config.sees))(states)
+            coordinates = jax.vmap(functools.partial(read, sim, config.sees))(states)
             beam, guided = slot.beam, slot.plan.guided
             start = jax.tree.map(
                 lambda now, kept: jnp.where(beam.age < 0, now[0], kept), coordinates, beam.novelty.start
@@ -85,8 +85,8 @@ class Slots(NamedTuple):
                 width=config.beam,
                 hold=jnp.asarray(config.holds, jnp.int32)[slot.plan.hold],
                 greed=guided.astype(jnp.float32),
-                enough=limits[0],
-                surprise=limits[1],
+                enough=enough,
+                surprise=surprise,
             )
             distribution = draws.distribution * guided
             if not (sim.actions.real or sim.actions.single):
@@ -148,7 +148,7 @@ class Paths(NamedTuple):
 
 
 def trace_paths(slots: Slots, trail: Trail, began: Array, discount: Array, stride: int) -> Paths:
-    """Walk back along each trail from its search's best end. `began [S]` are the places of their first calls."""
+    """Walk back along each trail from its best end. `began [S]` are the places of the first calls."""
     layers = jnp.arange(len(trail.parent), dtype=jnp.int32)
 
     def trace(slot: Array, end: End, began: Array) -> Paths:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.protocol import Simulator, State, all_finite
@@ -47,7 +48,7 @@ class Starts(NamedTuple):
         batches = jnp.minimum(self.used, self.capacity) // batch
         return jax.lax.fori_loop(jnp.int32(0), batches, draw, self)._replace(used=self.used % batch)
 
-    def hand_out(self, asks: Array, groups: Array) -> tuple[Starts, State]:
+    def hand_out(self, asks: Array, groups: ArrayLike) -> tuple[Starts, State]:
         """`[N]` states: a start for each row that `asks`, and the same one for neighbours in one group."""
         follows = jnp.roll(asks, 1) & (jnp.roll(groups, 1) == groups)
         turns = jnp.cumsum(asks & ~follows.at[0].set(False), dtype=jnp.int32)

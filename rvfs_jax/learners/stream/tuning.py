@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Tuning(NamedTuple):
-    """They are leaves of the learner, so a change compiles nothing. A share "at first" falls to 0 in a run."""
+    """They are leaves of the learner, so a change compiles nothing. What holds "at first" falls to 0."""
 
     learning_rate: Any = 6e-3
     """At first, in a run of up to `steady_updates` gradient steps."""
@@ -18,7 +18,7 @@ class Tuning(NamedTuple):
     """`1 / (1 - discount)`. A task whose horizon is within this is not discounted, nor one with no end."""
 
     delay_horizons: Any = 1.0
-    """While paths are needed, the discount horizon is at least this many times the wait for their reward."""
+    """It is raised to this many times the wait for a path's reward: see `searches.Paths.delay`."""
 
     gae_lambda: Any = 0.8
     sparse_gae_lambda: Any = 0.95
@@ -27,11 +27,11 @@ class Tuning(NamedTuple):
     clip_range: Any = 0.2
     value_weight: Any = 0.5
 
-    entropy_weight: Any = 0.05
+    entropy_weight: Any = 0.02
     """At first."""
 
-    real_entropy_weight: Any = 0.02
-    """In its place, for real actions, whose entropy has no bound."""
+    dense_entropy_weight: Any = 0.05
+    """In its place, for a choice whose rewards are frequent, and would otherwise settle it too soon."""
 
     parts_entropy_weight: Any = 0.1
     """In its place, where an action has parts, which must stay unsure until they act as one."""
@@ -55,7 +55,7 @@ class Tuning(NamedTuple):
     """A path must beat the policy's mean return by this many of its standard deviations."""
 
     path_restart_share: Any = 0.5
-    """Of the environments at first, for a policy far behind its paths: they begin their episodes at a step of a path."""
+    """Of the environments at first, for a policy far behind its paths: they begin at a step of one."""
 
     far_restart_share: Any = 0.25
     """Of the environments, while no path is ahead: they begin at a far state. A stall doubles it."""

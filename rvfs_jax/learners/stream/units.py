@@ -103,16 +103,15 @@ class Moments(NamedTuple):
         return (1 - ratio(self.apart, self.alone) ** 2 / 2).clip(0, 1)
 
     def follow_pairs(self, td_errors: Array, others: Array, differ: Array, devices: Devices) -> Moments:
-        return self._replace(
-            alone=self._rms(self.alone, devices.rms(td_errors, differ)),
-            apart=self._rms(self.apart, devices.rms(td_errors - others, differ)),
-        )
+        alone, apart = devices.rms(jnp.stack([td_errors, td_errors - others]), differ)
+        return self._replace(alone=self._rms(self.alone, alone), apart=self._rms(self.apart, apart))
 
     def follow_errors(self, errors: Array, advantages: Array, mask: Array, devices: Devices) -> Moments:
+        error, advantage, losses = devices.rms(jnp.stack([errors, advantages, advantages.clip(max=0)]), mask)
         return self._replace(
-            error=self._size(self.error, devices.rms(errors, mask)),
-            advantage=self._size(self.advantage, devices.rms(advantages, mask)),
-            losses=self._rms(self.losses, devices.rms(jnp.minimum(advantages, 0), mask)),
+            error=self._size(self.error, error),
+            advantage=self._size(self.advantage, advantage),
+            losses=self._rms(self.losses, losses),
         )
 
     @property
