@@ -161,7 +161,7 @@ def test_no_damage_goes_unseen(tmp_path):
 
 def test_a_newer_file_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", storage.VERSION + 1)
+        patch.setattr(storage, "_version", lambda policy: storage.VERSION + 1)
         save(tmp_path / "policy", dataclasses.replace(constant(np.eye(2, 3)), horizon=None))
     with pytest.raises(ValueError, match=r"newer.*Upgrade"):
         load(tmp_path / "policy")

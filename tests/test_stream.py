@@ -304,7 +304,7 @@ def test_a_grid_is_learnt_and_an_accelerator_reads_it_alike(monkeypatch):
 def test_a_policy_that_stops_at_once_gets_past_it():
     """Exercising the put at once pays 4, and is a local optimum whose returns differ."""
     env = rvfs_envs.make("put")
-    learner = rvfs.learner(env, rvfs.Stream(), max_steps=300_000)
+    learner = rvfs.learner(env, rvfs.Stream(), max_steps=1_000_000)
     score = rvfs.evaluate(KEY, env, learner.policy(jax.jit(run)(learner, KEY)[0]), 20_000)
     assert score.mean > 4 + 4 * score.stderr
 

@@ -64,12 +64,12 @@ def test_a_controller_gives_its_mean_and_its_noise_has_the_size_asked_for(car, t
     pick = jax.vmap(car.family.value.pick, (None, None, 0, None))
     noise = pick(quiet.with_temperature(2).params, reading, layers, jnp.ones(1, bool)) - distributions[:, 0]
     assert noise.std() == pytest.approx(0.02, rel=0.1) and abs(noise.mean()) < 4 * 0.02 / 300**0.5
-    rvfs.save(tmp_path / "warm.safetensors", car.with_temperature(0.5))
-    assert (
-        rvfs.load(tmp_path / "warm.safetensors")(reading, 3)
-        == car.with_temperature(0.5)(reading, 3)
-        != car(reading, 3)
+    rvfs.save(tmp_path / "warm.safetensors", car.with_temperature(5))
+    loaded, warm, cold = (
+        jax.vmap(policy, (None, 0))(reading, layers)
+        for policy in (rvfs.load(tmp_path / "warm.safetensors"), car.with_temperature(5), car)
     )
+    assert (loaded == warm).all() and (loaded != cold).any()
 
 
 def test_only_the_streams_policies_take_a_temperature(car):
@@ -202,6 +202,13 @@ def test_a_run_whose_searches_all_fail_names_the_settings(tmp_path, capsys):
     assert all(words in said for words in ("from 16 (beam, --beam)", "than 2", "--search-share"))
     assert result["steps_by_phase"]["search"] / result["simulator_steps"] == pytest.approx(0.27, abs=0.06)
     assert rvfs.load(tmp_path).params["dither"] == 0.25
+
+
+def test_a_policy_that_has_not_learnt_its_paths_says_so():
+    settings = rvfs.Stream(hidden=8, learning_rate=1e-9)
+    with pytest.warns(UserWarning) as caught:
+        rvfs.train(KEY, rvfs_envs.make("rooms"), settings, max_steps=30_000)
+    assert any("paths that return about 1, and the policy returns 0." in str(x.message) for x in caught)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ class Raft:
         return RaftState(jnp.array([0.2, 0.5], jnp.float32), jnp.zeros(2, jnp.float32), gaps)
 
     def step(self, key: jax.Array, state: RaftState, action: jax.Array) -> tuple[RaftState, jax.Array]:
+        action = action.astype(jnp.float32)
         push = THRUST * action + CURRENT * jax.random.normal(key, (2,), jnp.float32)
         velocity = (1 - DRAG) * state.velocity + push
         along, across = state.position + velocity

@@ -49,7 +49,7 @@ def measure(
     """
     batch = int(np.clip(ledger.max_steps // (16 * sim.horizon), 2, _BATCH))
     if ledger.patient:  # A large budget's share is one wide batch, since calls cost an accelerator more.
-        batch = int(np.clip(_SHARE * ledger.max_steps / sim.horizon, batch, _MOST_EPISODES))
+        batch = int(np.clip(_SHARE * ledger.max_steps / sim.horizon // 32 * 32, batch, _MOST_EPISODES))
     batch = sim.round_up(batch)
 
     def wanted() -> bool:

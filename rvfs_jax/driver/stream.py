@@ -86,6 +86,24 @@ def _no_path(config: dict[str, Any]) -> str:
     )
 
 
+def _unlearnt_paths(state: dict[str, Any]) -> list[str]:
+    """A warning, if recent paths lead the policy by more than all of its return, and beyond its spread."""
+    if not (state["arrays"] and state["best"] and state["searches"][1]):
+        return []
+    worth, mean, deviation = (
+        float(state["arrays"][f"schedule/{name}"])
+        for name in ("path_worth", "recent/mean", "recent/deviation")
+    )
+    mean = max(mean, Score(*state["best"]["score"]).mean)
+    if worth - mean <= max(abs(mean), 3 * deviation):
+        return []
+    return [
+        f"Searches found paths that return about {worth:.4g}, and the policy returns {mean:.4g}. It has not "
+        "learnt them. Raise max_steps (--max-steps) or search_share (--search-share), lengthen the horizon "
+        "if they take nearly all of it, and check that the observation shows what they depend on."
+    ]
+
+
 def beats_random_play(state: dict[str, Any], ledger: Ledger) -> bool:
     """By the best score or, if they are more, by the environments' recent episodes."""
     if state["rare_losses"] or ledger.random is None:  # Random play may well have met no such loss.
@@ -336,6 +354,7 @@ class Periods:
             read = 'the state; to forbid that, set sees="observation" (--sees observation)'
             read = "only observations" if self.settings.sees == "observation" else read
             notes.append(f"It made {searches.text(ledger.steps)}. They read {read}.")
+            warnings += _unlearnt_paths(state)
             if not searches.found:  # That is no cause for alarm where the policy has learnt without them.
                 (notes if beats_random_play(state, ledger) else warnings).append(_no_path(state["config"]))
         elif state["config"]["search_share"] != 0 and not (state["config"]["slots"] or sim.endless):

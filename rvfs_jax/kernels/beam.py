@@ -27,7 +27,7 @@ Sees = Literal["state", "observation"]
 MOST_ROWS = 4096
 """Of one search, since merging compares every two draws of a layer."""
 
-_OFFERS = 8
+_OFFERS = 16
 """Where actions have parts or are real, each state offers this many, drawn from the guide."""
 
 _MOST_RETESTS = 16

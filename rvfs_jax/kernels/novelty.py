@@ -14,7 +14,7 @@ from rvfs_jax.protocol import is_key
 from rvfs_jax.pytrees import PyTree
 
 SLOTS = 1 << 15
-"""Of the one hashed table that holds all of a search's counts."""
+"""Of each of a search's two hashed tables of counts."""
 
 _SINGLES = 1024
 """Past this many coordinates, they are counted in groups."""
@@ -85,6 +85,7 @@ class Novelty(NamedTuple):
     reach: Array  # [m] float32: the furthest that each real coordinate has been from the start
     pace: Array  # [m] float32: the most that a step has moved it, on average over a layer
     counts: Array  # [SLOTS] int32. A GPU adds integers in any order to the same result.
+    draws: Array  # [SLOTS] int32: the same, of pairs of a state and an action
 
     @staticmethod
     def around(start: Coordinates) -> Novelty:
@@ -94,6 +95,7 @@ class Novelty(NamedTuple):
             reach=jnp.zeros_like(start.real),
             pace=jnp.zeros_like(start.real),
             counts=jnp.zeros(SLOTS, jnp.int32),
+            draws=jnp.zeros(SLOTS, jnp.int32),
         )
 
     def meet(self, met: Coordinates, origins: Array, wanted: Array) -> tuple[Novelty, Array, Array]:
@@ -125,14 +127,14 @@ class Novelty(NamedTuple):
         seen = self.counts[slots].astype(jnp.float32)
         novelty = -jnp.log1p(seen[:, _SUBSETS:].min(1)) - jnp.log1p(seen[:, :_SUBSETS]).mean(1)
         counts = self.counts.at[slots].add(mask.astype(jnp.int32))
-        return Novelty(self.start, counted, reach, pace, counts), names, novelty
+        return self._replace(counted=counted, reach=reach, pace=pace, counts=counts), names, novelty
 
     def tries(self, names: Array, actions: Array) -> Array:
         """How often each action has been drawn from the state of each name."""
-        return self.counts[_slot(names, actions)]
+        return self.draws[_slot(names, actions)]
 
     def tried(self, names: Array, actions: Array, wanted: Array) -> Novelty:
-        return self._replace(counts=self.counts.at[_slot(names, actions)].add(wanted.astype(jnp.int32)))
+        return self._replace(draws=self.draws.at[_slot(names, actions)].add(wanted.astype(jnp.int32)))
 
 
 def _slot(names: Array, actions: Array) -> Array:

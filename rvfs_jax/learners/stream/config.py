@@ -216,7 +216,7 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
 
     def slot_bytes(stride: int) -> int:
         layers = sim.horizon + 2 * length
-        numbers = 12 * (novelty.SLOTS + beam * (2 * beam + layers * (3 + math.prod(sim.actions.shape))))
+        numbers = 12 * (2 * novelty.SLOTS + beam * (2 * beam + layers * (3 + math.prod(sim.actions.shape))))
         return numbers + beam * (layers // stride + length) * state_bytes
 
     # The host copies a run's arrays before each iteration, so that a signal can undo it.

@@ -320,13 +320,14 @@ class Learner:
         tuning, schedule = self.tuning, state.schedule
         if self.config.counterfactuals:
             entropy = tuning.parts_entropy_weight
-        elif self.sim.actions.real:
-            entropy = tuning.entropy_weight
+        elif self.sim.actions.real:  # With no reward in reach the bonus would only inflate the noise.
+            entropy = tuning.entropy_weight * (1 - schedule.need * schedule.behind)
         else:
             density = 1 - state.model.moments.sparsity
             entropy = tuning.entropy_weight + density * (tuning.dense_entropy_weight - tuning.entropy_weight)
         imitation = tuning.imitation_weight * self._reliance(schedule) * schedule.behind
-        imitation *= (state.shards.paths.size > 0) * (1 - state.progress / tuning.imitation_span).clip(0)
+        imitation *= (state.shards.paths.size > 0) * (1 - state.progress)
+        imitation *= (1 - schedule.imitated / tuning.imitation_span).clip(0)
         return Weights(
             policy=jnp.float32(1),
             value=tuning.value_weight,

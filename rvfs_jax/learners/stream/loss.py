@@ -25,7 +25,10 @@ _STRAYING = 0.05
 """A clone of a rule takes other choices this often, so that it can still learn."""
 
 _NEAR = 0.25
-"""The deviation of a clone of a rule's real actions, and the variance with which a path's are imitated."""
+"""The deviation of a clone of a rule's real actions."""
+
+_IMITATION_VARIANCE = 0.1
+"""Of the normal distribution under which a path's real actions are made likely."""
 
 _OVERSHOOT = 1.25
 """How far a mean may go, where the bounds are -1 and 1."""
@@ -132,7 +135,9 @@ def _imitation_loss(kind: Actions, heads: Heads, hints: Examples) -> Array:
     """Self-imitation (Oh et al. 2018): a step weighs as much as the path from there beat the value."""
     lead = jax.lax.stop_gradient(hints.target - heads.value)
     if kind.real:  # The likelihood of a far action under a narrow normal distribution would drown all else.
-        distance = ((heads.law[:, 0] - hints.action) ** 2).reshape(len(lead), -1).sum(1) / (2 * _NEAR)
+        distance = ((heads.law[:, 0] - hints.action) ** 2).reshape(len(lead), -1).sum(1) / (
+            2 * _IMITATION_VARIANCE
+        )
     else:
         distance = -jax.vmap(functools.partial(sampling.log_chances, kind))(heads.law, hints.action).sum(1)
     return (ratio(jnp.maximum(lead, 0), rms(lead)) * distance).mean()

@@ -134,6 +134,7 @@ class Schedule(NamedTuple):
     path_delay: Array  # [] likewise: see `searches.Paths`
     path_peak: Array  # [] likewise
     paths: Array  # [] float32: all that have been found
+    imitated: Array  # [] the share of the run for which paths have been needed and ahead
     credit: Array  # [] the steps that searches may still take
     holds: Bandit
     guidance: Bandit  # without, and with
@@ -162,10 +163,10 @@ class Schedule(NamedTuple):
     def stall(self, age: Array) -> Array:
         """From 0 to 1: how far the present slope falls short of what is to be gained, or has been.
 
-        The slope is carried on for four times the run's `age`, or for a whole run if that is less.
+        The slope is carried on for twice the run's `age`, or for a whole run if that is less.
         """
         gap = jnp.maximum(jnp.maximum(self.lead, self.trend.deviation), self.recent.mean - self.first_return)
-        return (1 - ratio(self.trend.outlook * jnp.minimum(4 * age, 1), gap)).clip(0, 1) * self.informed
+        return (1 - ratio(self.trend.outlook * jnp.minimum(2 * age, 1), gap)).clip(0, 1) * self.informed
 
     @property
     def informed(self) -> Array:
@@ -194,7 +195,7 @@ class Schedule(NamedTuple):
         now = now._replace(first_return=jnp.where(self.informed, self.first_return, now.recent.mean))
         # A policy that paths have got moving needs them until it has caught up.
         need = jnp.maximum(now.stall(age), jnp.minimum(self.need, now.behind))
-        return now._replace(need=need)
+        return now._replace(need=need, imitated=self.imitated + elapsed * need * now.behind)
 
     def after_searches(self, results: Results, devices: Devices) -> Schedule:
         finished, found = devices.sum(jnp.stack([results.finished, results.found]).sum(1, dtype=jnp.float32))

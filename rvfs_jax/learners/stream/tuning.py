@@ -40,9 +40,9 @@ class Tuning(NamedTuple):
     """Of the paths, at first, for a policy that needs them and is far behind them."""
 
     imitation_span: Any = 0.5
-    """The share of the run in which that falls to 0. A path may hold a guess that no policy can repeat."""
+    """It also falls to 0 over this share of a run of such need, since a path may hold a lucky guess."""
 
-    least_deviation: Any = 0.4
+    least_deviation: Any = 0.3
     """Of a real action's noise at first, while paths are far ahead, so that a cost cannot still the actor."""
 
     least_search_share: Any = 0.04

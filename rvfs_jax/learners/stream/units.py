@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -152,6 +153,9 @@ class Moments(NamedTuple):
         factor = jnp.where(is_value, ratio(old["value"], spread), 1)
         shift = is_value * ratio(old["mean"] + old["slope"] * mean_time - mean_target, spread)
         heads = {"kernel": last["kernel"] * factor, "bias": last["bias"] * factor + shift}
+        weights = params["weights"] | {"heads": heads}
+        for name in weights.keys() & {"advantage_heads", "row_advantage_heads"}:  # They share the unit.
+            weights[name] = jax.tree.map(lambda x: x * factor[0], weights[name])
         units = {"mean": mean_target - slope * mean_time, "slope": slope, "value": spread}
         now = self._replace(target=mean_target, time=mean_time, time_variance=variance, covariance=covariance)
-        return now, params | {"units": units, "weights": params["weights"] | {"heads": heads}}
+        return now, params | {"units": units, "weights": weights}
