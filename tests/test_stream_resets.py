@@ -282,9 +282,15 @@ def test_only_used_starts_are_drawn_anew_and_a_pair_shares_one():
 
 
 def test_a_stalled_policy_restarts_from_far_states_unless_resets_are_off():
-    env, shares = rvfs_envs.make("lost-sales", 40), []
+    class Paid(Wrapper):
+        horizon = 100
+
+        def step(self, key, state, action):
+            return state, 1.0
+
+    shares = []
     for shared_key in (True, False):
-        settings = rvfs.Stream(search=False, shared_key=shared_key, hidden=8, learning_rate=1e-9)
-        infos = run(rvfs.learner(env, settings, max_steps=200_000), KEY)[1]
-        shares.append(infos.episodes.sum() * 40 / infos.simulator_steps.sum())
-    assert shares[0] < 0.95 and shares[1] > 0.99  # of the steps: those in episodes from fresh starts
+        settings = rvfs.Stream(search=False, shared_key=shared_key, hidden=8)
+        infos = run(rvfs.learner(Paid(Tree()), settings, max_steps=200_000), KEY)[1]
+        shares.append(infos.episodes.sum() * 100 / infos.simulator_steps.sum())
+    assert shares == pytest.approx([0.5, 1], abs=0.05)  # of the steps: those in episodes from fresh starts

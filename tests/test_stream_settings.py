@@ -66,17 +66,20 @@ def scanned(learner, key):
 
 
 def test_the_rate_and_the_discount_go_under_vmap():
-    def run(rate, discount):
+    def run(rate, discount, key):
         stream = rvfs.Stream(
             learning_rate=rate, discount=discount, optimizer=optax.adam, hidden=16, search=False
         )
         learner = rvfs.learner(ENV, stream, max_steps=20_000)
-        policy, start = learner.policy(scanned(learner, KEY)[0]), ENV.init(KEY)
+        policy, start = learner.policy(scanned(learner, key)[0]), ENV.init(KEY)
         return policy.action_values(start, 0), policy.params["weights"]["heads"]["kernel"]
 
-    values, kernels = jax.jit(jax.vmap(run))(jnp.array([1e-2, 1e-2, 1e-9]), jnp.array([1, 0.25, 1]))
-    np.testing.assert_allclose(values[:2], [[0, 1], [0, -0.5]], atol=0.25)
-    assert np.abs(kernels[2, :, 1:]).max() < 1e-5 < np.abs(kernels[0, :, 1:]).max()
+    over_seeds = jax.jit(jax.vmap(jax.vmap(run, (0, 0, None)), (None, None, 0)))
+    rates, discounts = jnp.array([1e-2, 1e-2, 1e-9]), jnp.array([1, 0.25, 1])
+    values, kernels = over_seeds(rates, discounts, jax.random.split(KEY, 4))
+    # An action that the actor has given up is seldom drawn, so one run's value of it is rough.
+    np.testing.assert_allclose(values.mean(0)[:2], [[0, 1], [0, -0.5]], atol=0.25)
+    assert np.abs(kernels[:, 2, :, 1:]).max() < 1e-5 < np.abs(kernels[0, 0, :, 1:]).max()
 
 
 @pytest.mark.parametrize(

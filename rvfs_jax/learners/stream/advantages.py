@@ -37,7 +37,8 @@ class Experience(NamedTuple):
     """`[N]` steps of an iteration, with each pair of environments side by side."""
 
     examples: Examples
-    advantage: Array
+    advantage: Array  # in units of its usual size, with vast losses cut
+    full_advantage: Array  # in the units of the return, with the step's own loss in full
     log_probs: Array  # [N, P]: that the action's parts had
     counterfactuals: Counterfactuals | None  # with the weighted advantage over the action as `backup`
     label: Array | None = None  # what the baseline would have done
@@ -90,7 +91,8 @@ def estimate(
     else:
         gae_lambda += moments.sparsity * (tuning.sparse_gae_lambda - tuning.gae_lambda)
     favour = jnp.exp(steps.log_probs[..., 0]) * steps.legal.sum(-1) if kind.single else jnp.array(jnp.inf)
-    moments, td_errors = moments.bound(td_errors, favour.ravel(), mask, devices)
+    uncut = td_errors
+    moments, td_errors = moments.bound(uncut, favour.ravel(), mask, devices)
     errors = lambda_returns(td_errors.reshape(discounts.shape), 0 * discounts, gae_lambda * discounts).ravel()
 
     actions = flat(steps.action).reshape(len(mask), -1)
@@ -108,6 +110,7 @@ def estimate(
     experience = Experience(
         examples=examples,
         advantage=ratio(advantages, moments.advantage),
+        full_advantage=advantages + (uncut - td_errors),
         log_probs=flat(steps.log_probs),
         counterfactuals=steps.counterfactuals
         and _weigh(steps.counterfactuals, backups, moments, len(kind.sizes)),

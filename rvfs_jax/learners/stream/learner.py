@@ -320,8 +320,8 @@ class Learner:
         tuning, schedule = self.tuning, state.schedule
         if self.config.counterfactuals:
             entropy = tuning.parts_entropy_weight
-        elif self.sim.actions.real:  # With no reward in reach the bonus would only inflate the noise.
-            entropy = tuning.entropy_weight * (1 - schedule.need * schedule.behind)
+        elif self.sim.actions.real:
+            entropy = tuning.entropy_weight
         else:
             density = 1 - state.model.moments.sparsity
             entropy = tuning.entropy_weight + density * (tuning.dense_entropy_weight - tuning.entropy_weight)

@@ -27,8 +27,11 @@ _STRAYING = 0.05
 _NEAR = 0.25
 """The deviation of a clone of a rule's real actions."""
 
-_IMITATION_VARIANCE = 0.1
+_IMITATION_VARIANCE = 0.25
 """Of the normal distribution under which a path's real actions are made likely."""
+
+_FARTHEST_ADVANTAGE = 1e3
+"""In units of value. It keeps the gradient of a vast loss finite."""
 
 _OVERSHOOT = 1.25
 """How far a mean may go, where the bounds are -1 and 1."""
@@ -76,7 +79,7 @@ def loss(
     if kind.real:  # A mean far past a bound would give one action for ever, and never learn of another.
         total += (jnp.maximum(jnp.abs(heads.law[:, 0]) - _OVERSHOOT, 0) ** 2).sum() / count
     if heads.advantages is not None:
-        total += weights.value * _advantage_loss(kind, heads.advantages, batch, moments.advantage, unit)
+        total += weights.value * _advantage_loss(kind, heads.advantages, batch, unit)
     if batch.label is not None:
         cloning = jax.vmap(functools.partial(_cloning_loss, kind))(heads.law, batch.label, examples.legal)
         total += weights.baseline * cloning.mean()
@@ -115,11 +118,12 @@ def _value_loss(errors: Array, correlation: Array) -> Array:
     return (errors * (errors - correlation * paired(errors))).mean() / (2 * (1 - correlation**2))
 
 
-def _advantage_loss(kind: Actions, predicted: Array, batch: Experience, size: Array, unit: Array) -> Array:
+def _advantage_loss(kind: Actions, predicted: Array, batch: Experience, unit: Array) -> Array:
     """For the head behind `policy.action_values`, weighted by importance so that rare actions count."""
     taken = (predicted * jax.vmap(kind.chosen)(batch.examples.action)).sum(1)
     importance = jnp.exp(-batch.log_probs.mean(1)).clip(max=20)
-    return (importance * ratio(taken - size * batch.advantage, unit) ** 2).mean() / 2
+    target = ratio(batch.full_advantage, unit).clip(-_FARTHEST_ADVANTAGE, _FARTHEST_ADVANTAGE)
+    return (importance * (ratio(taken, unit) - target) ** 2).mean() / 2
 
 
 def _cloning_loss(kind: Actions, distribution: Array, label: Array, legal: Array) -> Array:

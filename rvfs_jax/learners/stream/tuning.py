@@ -42,7 +42,7 @@ class Tuning(NamedTuple):
     imitation_span: Any = 0.5
     """It also falls to 0 over this share of a run of such need, since a path may hold a lucky guess."""
 
-    least_deviation: Any = 0.3
+    least_deviation: Any = 0.4
     """Of a real action's noise at first, while paths are far ahead, so that a cost cannot still the actor."""
 
     least_search_share: Any = 0.04
