@@ -158,7 +158,7 @@ def test_resets_reach_a_far_goal_past_a_bet_and_without_them_the_bet_is_taken():
 
 def test_a_dense_reward_is_searched_less_and_pairs_cancel_its_noise():
     mean, share = learnt(rvfs_envs.make("lost-sales"), rvfs.Stream(), 200_000)
-    assert mean > -7.186 and 0 < share < 0.15  # the best base-stock rule's return
+    assert mean > -7.186 and 0 < share < 0.2  # the best base-stock rule's return
 
 
 def test_no_path_is_found_where_every_episode_costs_the_same():

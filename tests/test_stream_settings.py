@@ -84,7 +84,11 @@ def test_the_rate_and_the_discount_go_under_vmap():
 
 @pytest.mark.parametrize(
     "algorithm",
-    [rvfs.Stream(hidden=16), rvfs.RVFS(rvfs.values.Nearest(), schedule="sweep", max_rounds=2)],
+    # Two compilations may round otherwise, and Muon magnifies that where a gradient is of low rank.
+    [
+        rvfs.Stream(hidden=16, optimizer=optax.sgd),
+        rvfs.RVFS(rvfs.values.Nearest(), schedule="sweep", max_rounds=2),
+    ],
     ids=["stream", "sweep"],
 )
 def test_train_gives_the_arrays_of_a_scan(algorithm):
