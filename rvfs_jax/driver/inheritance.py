@@ -119,12 +119,7 @@ def _as_actor(key: Array, sim: Simulator, state: stream.State, old: Params) -> P
         )
         return logits.std(where=sim.legal(start))
 
-    gain = jnp.clip(
-        ratio(
-            jnp.float32(_SHARPNESS), jax.vmap(spread)(jax.vmap(sim.init)(jax.random.split(key, 32))).mean()
-        ),
-        1,
-        30,
-    )
+    starts = jax.vmap(sim.init)(jax.random.split(key, 32))
+    gain = jnp.clip(ratio(jnp.float32(_SHARPNESS), jax.vmap(spread)(starts).mean()), 1, 30)
     gains = jnp.where(jnp.arange(1 + sim.num_actions) == 0, 1, gain)
     return params | {"weights": params["weights"] | {"heads": jax.tree.map(lambda x: x * gains, heads)}}

@@ -118,11 +118,9 @@ def smooth_noise(readings: Array, layer: Array, count: int) -> Array:
     Each is a random Fourier feature, whose phase is drawn anew for each layer.
     """
     entries = np.arange(1, count * len(readings) + 1, dtype=np.uint32).reshape(count, -1)
-    frequencies = np.where(scramble(entries) >> 31, 1, -1).astype(np.float32) * (
-        _FREQUENCY / len(readings) ** 0.5
-    )
+    signs = np.where(scramble(entries) >> 31, 1, -1).astype(np.float32)
+    frequencies = signs * (_FREQUENCY / len(readings) ** 0.5)
     seed = scramble(jnp.asarray(layer).astype(jnp.uint32) + 1)
-    phases = (scramble(seed + scramble(np.arange(1, count + 1, dtype=np.uint32))) >> 8).astype(
-        jnp.float32
-    ) / 2**24
+    bits = scramble(seed + scramble(np.arange(1, count + 1, dtype=np.uint32)))
+    phases = (bits >> 8).astype(jnp.float32) / 2**24
     return 2**0.5 * jnp.sin(frequencies @ jnp.nan_to_num(readings) + 2 * np.pi * phases)
