@@ -12,7 +12,7 @@ import rvfs_envs
 import rvfs_jax as rvfs
 import traps
 from rvfs_jax.kernels import search
-from rvfs_jax.kernels.novelty import Coordinates, Novelty
+from rvfs_jax.kernels.novelty import Coordinates, Novelty, Spread
 from small_envs import Counted, KeepsPaying, Offers, Tree, Wrapper
 
 KEY = jax.random.key(0)
@@ -199,3 +199,24 @@ def test_on_the_host_it_reads_attributes_and_not_bytes():
     )
     first, last = (jax.jit(env.describe_state)(turned[i])[0][0] for i in (0, 4))
     assert (last - first)[first != last].tolist() == [4]  # the clock alone
+
+
+def test_the_spread_of_a_search_is_that_of_all_its_draws_at_any_scale():
+    rng, scales = np.random.default_rng(0), np.float32([1e-20, 1, 1e30])
+    offsets, wanted = np.float32(rng.normal(2, size=(4, 8, 3))), rng.random((4, 8)) < 0.7
+    spread, reach = Spread(jnp.float32(0), jnp.zeros(3), jnp.zeros(3)), np.zeros(3, np.float32)
+    for layer, mask in zip(offsets * scales, wanted, strict=True):
+        reach = np.maximum(reach, np.abs(layer[mask]).max(0))
+        spread = spread.including(layer, mask, reach)
+    np.testing.assert_allclose(spread.mean / scales, offsets[wanted].mean(0), rtol=1e-5)
+    np.testing.assert_allclose(spread.deviation / scales, offsets[wanted].std(0), rtol=1e-4)
+
+
+def test_among_many_busy_coordinates_the_draw_that_moves_a_still_one_is_the_newest():
+    rng, wanted = np.random.default_rng(0), jnp.ones(32, bool)
+    novelty = Novelty.around(Coordinates.of(jnp.zeros(301)))
+    for layer in range(6):
+        reals = np.float32(np.c_[rng.standard_t(5, (32, 300)), np.zeros(32)])
+        reals[7, -1] = 0.01 * (layer == 5)
+        novelty, _, scores = novelty.meet(jax.vmap(Coordinates.of)(reals), jnp.zeros_like(reals), wanted)
+    assert scores.argmax() == 7 and scores[7] > np.median(scores) + 2

@@ -27,7 +27,7 @@ from rvfs_jax.policies.base import Policy, observation_spec
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import by_name, from_names, take
 
-SCHEMA = 5
+SCHEMA = 6
 VALUES = "Network"
 
 _FIRST_PERIOD, LEAST_STEPS = 500_000, 3_000_000

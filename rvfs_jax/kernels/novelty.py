@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.features import scramble
+from rvfs_jax.features import ratio, scramble
 from rvfs_jax.protocol import is_key
 from rvfs_jax.pytrees import PyTree
 
@@ -77,6 +77,31 @@ def _grouped(tokens: Array) -> Array:
     return tokens.reshape(len(tokens), -1, size).sum(1, dtype=jnp.uint32)
 
 
+class Spread(NamedTuple):
+    """Of each real coordinate, over all the draws of a search."""
+
+    draws: Array  # [] float32
+    mean: Array  # [m]
+    deviation: Array  # [m]
+
+    def including(self, offsets: Array, wanted: Array, reach: Array) -> Spread:
+        """With the `wanted` rows of `[B, m]` offsets. In units of `reach`, no square overflows."""
+        draws = self.draws + wanted.sum(dtype=jnp.float32)
+        shifts = jnp.where(wanted[:, None], ratio(offsets - self.mean, reach), 0)
+        shift = ratio(shifts.sum(0), draws)
+        squares = self.draws * ratio(self.deviation, reach) ** 2 + (shifts**2).sum(0)
+        variance = jnp.maximum(ratio(squares, draws) - shift**2, 0)
+        return Spread(draws, mean=self.mean + reach * shift, deviation=reach * jnp.sqrt(variance))
+
+    def outlying(self, offsets: Array, counted: Array) -> Array:
+        """`[B]`: high for a draw that has moved what seldom moves, such as a door beside a flailing hand.
+
+        Counts lose that: among many coordinates, every draw has some rare level.
+        """
+        scores = jnp.where(counted, ratio(offsets - self.mean, self.deviation), 0).clip(-1e4, 1e4)
+        return jnp.log1p((scores**4).sum(1))
+
+
 class Novelty(NamedTuple):
     """The visit counts of one search."""
 
@@ -84,6 +109,7 @@ class Novelty(NamedTuple):
     counted: Array  # [n + m] bool: it has differed between two draws on one key, so it is no clock or noise
     reach: Array  # [m] float32: the furthest that each real coordinate has been from the start
     pace: Array  # [m] float32: the most that a step has moved it, on average over a layer
+    spread: Spread
     counts: Array  # [SLOTS] int32. A GPU adds integers in any order to the same result.
     draws: Array  # [SLOTS] int32: the same, of pairs of a state and an action
 
@@ -94,6 +120,7 @@ class Novelty(NamedTuple):
             counted=jnp.zeros(len(start.whole) + len(start.real), bool),
             reach=jnp.zeros_like(start.real),
             pace=jnp.zeros_like(start.real),
+            spread=Spread(jnp.float32(0), jnp.zeros_like(start.real), jnp.zeros_like(start.real)),
             counts=jnp.zeros(SLOTS, jnp.int32),
             draws=jnp.zeros(SLOTS, jnp.int32),
         )
@@ -127,7 +154,10 @@ class Novelty(NamedTuple):
         seen = self.counts[slots].astype(jnp.float32)
         novelty = -jnp.log1p(seen[:, _SUBSETS:].min(1)) - jnp.log1p(seen[:, :_SUBSETS]).mean(1)
         counts = self.counts.at[slots].add(mask.astype(jnp.int32))
-        return self._replace(counted=counted, reach=reach, pace=pace, counts=counts), names, novelty
+        spread = self.spread.including(offsets, wanted, reach)
+        novelty += spread.outlying(offsets, counted[len(self.start.whole) :])
+        now = self._replace(counted=counted, reach=reach, pace=pace, spread=spread, counts=counts)
+        return now, names, novelty
 
     def tries(self, names: Array, actions: Array) -> Array:
         """How often each action has been drawn from the state of each name."""
