@@ -227,7 +227,7 @@ def devices(args: argparse.Namespace) -> list[study.Row]:
 def on_cores(count: int, quick: bool) -> study.Row:
     """Warm iterations of the stream with 1,024 environments, on this many cores and as many CPU devices."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
-    env, steps = rvfs_envs.make("rooms", all_doors=True), 200_000 if quick else 1_000_000
+    env, steps = rvfs_envs.make("rooms", all_doors=True), 200_000 if quick else 4_000_000
     result = rvfs.train(jax.random.key(0), env, rvfs.Stream(num_envs=1024), max_steps=steps, devices=count)
     return {
         "devices": count,

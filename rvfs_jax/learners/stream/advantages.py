@@ -85,11 +85,11 @@ def estimate(
     discounts = params["discount"] * (~steps.ended | endless)
     backups = steps.reward + discounts * values[1:]
     td_errors = jnp.where(mask, (backups - values[:-1]).ravel(), 0)
-    gae_lambda = tuning.gae_lambda
+    gae_lambda = tuning.real_gae_lambda if kind.real else tuning.gae_lambda
     if endless:  # The average-reward equation, V(x) = r - gain + V(x'). Any states at all measure the gain.
         td_errors -= devices.mean(td_errors.mean())
     else:
-        gae_lambda += moments.sparsity * (tuning.sparse_gae_lambda - tuning.gae_lambda)
+        gae_lambda += moments.sparsity * (tuning.sparse_gae_lambda - gae_lambda)
     favour = jnp.exp(steps.log_probs[..., 0]) * steps.legal.sum(-1) if kind.single else jnp.array(jnp.inf)
     uncut = td_errors
     moments, td_errors = moments.bound(uncut, favour.ravel(), mask, devices)

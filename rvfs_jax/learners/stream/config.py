@@ -32,14 +32,11 @@ _LEAST_ITERATIONS, _LEAST_ACCELERATED_ITERATIONS = 2000, 300
 
 _LENGTH = 32
 
-_WIDE_LENGTH, _WIDE = 16, 256
-"""From this many environments on, iterations are shorter, since a policy moves only so far in each."""
-
 _HIDDEN = 128
 _ROW_WIDTH = 32
 
 _USUAL_UPDATES = 3000
-"""A run of few iterations takes more gradient steps in each, toward this many in all, or twice if wide."""
+"""A run of few iterations takes more gradient steps in each, toward this many in all."""
 
 BEAM = 32
 
@@ -144,14 +141,13 @@ def _power_of_two(number: float, least: int, most: int) -> int:
     return int(np.clip(1 << max(int(number), 1).bit_length() - 1, least, most))
 
 
-def _fit_sizes(samples: int, iterations: int, wide: bool) -> tuple[int, int]:
+def _fit_sizes(samples: int, iterations: int) -> tuple[int, int]:
     """The gradient steps of an iteration, and the size of a minibatch, for a batch of `samples`.
 
-    A narrow batch is read twice. A wide one is read once, in more steps.
+    The batch is read twice. Both numbers grow as its square root.
     """
-    total, epochs = (2 * _USUAL_UPDATES, 1) if wide else (_USUAL_UPDATES, 2)
-    updates = int(np.clip(total // max(iterations, 1), 4, 32))
-    return updates, min(max(epochs * samples // updates, 128), samples)
+    updates = int(np.clip(max(_USUAL_UPDATES // max(iterations, 1), math.sqrt(samples) / 8), 4, 32))
+    return updates, min(max(2 * samples // updates, 128), samples)
 
 
 def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishes) -> Config:
@@ -184,9 +180,7 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
             f"{envs:,} environments. Lower beam (--beam), or raise num_envs (--num-envs) or leave it out."
         )
     envs = max(envs, wished_beam or 0)
-    length = _power_of_two(
-        steps / (16 * envs * devices), 1, _WIDE_LENGTH if envs * devices >= _WIDE else _LENGTH
-    )
+    length = _power_of_two(steps / (16 * envs * devices), 1, _LENGTH)
 
     # An array that compiled code carries is held about three times, and the fit widens each entry.
     state_bytes = 3 * (nbytes(state) + 32)
@@ -233,7 +227,7 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
 
     counterfactuals = math.ceil(envs / 4) * (len(sim.actions.sizes) > 1)
     iterations = steps // (devices * (envs + counterfactuals) * length)
-    updates, minibatch = _fit_sizes(devices * envs * length, iterations, wide=envs * devices >= _WIDE)
+    updates, minibatch = _fit_sizes(devices * envs * length, iterations)
     return Config(
         iterations=iterations,
         length=length,

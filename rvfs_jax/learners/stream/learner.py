@@ -165,29 +165,13 @@ class Learner:
             sim, config, self.actor, params, shard.waiting, restarting, bar, params["units"]["value"]
         )
         batch, steps, last_values = collector.collect(collecting, shard.batch)
-        shard, schedule = shard._replace(batch=batch), state.schedule
+        state = state._replace(shards=shard._replace(batch=batch))
 
         search_steps = devices.sum((~steps.on_policy).sum(dtype=jnp.int32))
         searches = paths = jnp.int32(0)
-        if slots_before is not None and steps.trail is not None:
-            shard, results = resets.keep_paths(
-                config,
-                shard,
-                slots_before,
-                steps.trail,
-                state.iteration,
-                bar,
-                params["discount"],
-                sim.horizon,
-            )
-            searches, paths = devices.sum(
-                jnp.stack([results.finished, results.found]).sum(1, dtype=jnp.int32)
-            )
-            # Unspent credit does not pile up into a burst.
-            credit = schedule.credit + self._search_share(state) * config.batch - search_steps
-            schedule = schedule.after_searches(results, devices)._replace(
-                credit=jnp.minimum(credit, config.batch)
-            )
+        if slots_before is not None:
+            state, searches, paths = self._settle_searches(state, slots_before, steps, search_steps, devices)
+        shard, schedule = state.shards, state.schedule
         if sim.endless:
             returns = Returns.of(steps.reward.mean(0), batch.rows.fresh, devices)
         else:
@@ -218,6 +202,28 @@ class Learner:
             **jax.tree.map(lambda x: jnp.where(finite, x, 0), losses)._asdict(),
         )
         return state._replace(iteration=state.iteration + 1, model=model), info
+
+    def _settle_searches(
+        self, state: State, before: Slots, steps: Steps, search_steps: Array, devices: Devices
+    ) -> tuple[State, Array, Array]:
+        """Keep the paths, and charge the steps. It also counts the searches that ended, and their paths."""
+        assert steps.trail is not None
+        config, schedule = self.config, state.schedule
+        shard, results = resets.keep_paths(
+            config,
+            state.shards,
+            before,
+            steps.trail,
+            state.iteration,
+            schedule.bar(self.tuning),
+            state.model.params["discount"],
+            self.sim.horizon,
+        )
+        searches, paths = devices.sum(jnp.stack([results.finished, results.found]).sum(1, dtype=jnp.int32))
+        credit = schedule.credit + self._search_share(state) * config.batch - search_steps
+        credit = jnp.minimum(credit, config.batch)  # What is unspent does not pile up into a burst.
+        schedule = schedule.after_searches(results, devices)._replace(credit=credit)
+        return state._replace(shards=shard, schedule=schedule), searches, paths
 
     def _search_share(self, state: State) -> Array:
         if self.config.search_share is not None:

@@ -33,6 +33,9 @@ _IMITATION_VARIANCE = 0.25
 _FARTHEST_ADVANTAGE = 1e3
 """In units of value. It keeps the gradient of a vast loss finite."""
 
+_WIDEST_LOG_DEVIATION = -0.5
+"""Past this, more noise earns no entropy bonus."""
+
 _OVERSHOOT = 1.25
 """How far a mean may go, where the bounds are -1 and 1."""
 
@@ -75,7 +78,7 @@ def loss(
 
     total = weights.value * _value_loss(errors, moments.correlation)
     total -= weights.policy * objective
-    total -= weights.entropy * entropy
+    total -= weights.entropy * (_useful_entropy(heads.law) if kind.real else entropy)
     if kind.real:  # A mean far past a bound would give one action for ever, and never learn of another.
         total += (jnp.maximum(jnp.abs(heads.law[:, 0]) - _OVERSHOOT, 0) ** 2).sum() / count
     if heads.advantages is not None:
@@ -93,6 +96,12 @@ def loss(
         entropy=entropy,
         gradient_norm=jnp.float32(0),
     )
+
+
+def _useful_entropy(distributions: Array) -> Array:
+    """Of real actions. Noise that the bounds would clip explores nothing, and only weakens the mean."""
+    log_deviations = distributions[:, 1]
+    return jnp.minimum(log_deviations, _WIDEST_LOG_DEVIATION).sum() / len(distributions)
 
 
 def _clipped(log_ratio: Array, advantage: Array, clip_range: Array) -> Array:

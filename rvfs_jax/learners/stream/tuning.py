@@ -20,9 +20,14 @@ class Tuning(NamedTuple):
     delay_horizons: Any = 1.0
     """It is raised to this many times the wait for a path's reward: see `searches.Paths.delay`."""
 
-    gae_lambda: Any = 0.8
+    gae_lambda: Any = 0.65
+    """Where rewards are frequent, a longer trace only adds noise."""
+
+    real_gae_lambda: Any = 0.8
+    """In its place for real actions, since a body answers them slowly."""
+
     sparse_gae_lambda: Any = 0.95
-    """A long trace carries a rare reward far, and past hidden state. With frequent ones it adds noise."""
+    """In place of either, to carry a rare reward far, and past hidden state."""
 
     clip_range: Any = 0.2
     value_weight: Any = 0.5
@@ -30,7 +35,7 @@ class Tuning(NamedTuple):
     entropy_weight: Any = 0.02
     """At first."""
 
-    dense_entropy_weight: Any = 0.05
+    dense_entropy_weight: Any = 0.07
     """In its place, for a choice whose rewards are frequent, and would otherwise settle it too soon."""
 
     parts_entropy_weight: Any = 0.1

@@ -33,7 +33,7 @@ _FAVOURED = 1.5
 _DEEPER = 100
 """A lone vast loss that strikes a favoured action deepens the cut by this factor."""
 
-_SPARSE = 0.01
+_SPARSE = 0.001
 """Rewards count as sparse as far as fewer than this share of the steps have an unusual one."""
 
 
