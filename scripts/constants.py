@@ -18,7 +18,7 @@ CHANGES = {
     "learning_rate": 2e-3,
     "delay_horizons": 0,
     "gae_lambda": 0.95,
-    "real_gae_lambda": 0.65,
+    "slow_gae_lambda": 0.65,
     "sparse_gae_lambda": 0.8,
     "clip_range": 1e3,
     "value_weight": 0.1,

@@ -281,6 +281,25 @@ def test_only_used_starts_are_drawn_anew_and_a_pair_shares_one():
     assert (again.state[0] != starts.state[0]).tolist() == [True] * 4 + [False] * 8 and again.used == 1
 
 
+def test_restarts_die_down_where_an_episode_uses_its_rewards_up():
+    class PaidOnce(Wrapper):
+        horizon = 100
+
+        def init(self, key):
+            return jnp.int32(0)
+
+        def observe(self, state):
+            return jnp.zeros(1)
+
+        def step(self, key, state, action):
+            return state + 1, 1.0 * (state == 0)
+
+    infos = run(rvfs.learner(PaidOnce(Tree()), rvfs.Stream(search=False, hidden=8), max_steps=200_000), KEY)[
+        1
+    ]
+    assert infos.core_size[-1] > 0 and infos.episodes.sum() * 100 / infos.simulator_steps.sum() > 0.85
+
+
 def test_a_stalled_policy_restarts_from_far_states_unless_resets_are_off():
     class Paid(Wrapper):
         horizon = 100

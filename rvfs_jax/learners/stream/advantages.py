@@ -85,7 +85,7 @@ def estimate(
     discounts = params["discount"] * (~steps.ended | endless)
     backups = steps.reward + discounts * values[1:]
     td_errors = jnp.where(mask, (backups - values[:-1]).ravel(), 0)
-    gae_lambda = tuning.real_gae_lambda if kind.real else tuning.gae_lambda
+    gae_lambda = tuning.slow_gae_lambda if kind.real or endless else tuning.gae_lambda
     if endless:  # The average-reward equation, V(x) = r - gain + V(x'). Any states at all measure the gain.
         td_errors -= devices.mean(td_errors.mean())
     else:

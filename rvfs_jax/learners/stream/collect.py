@@ -89,7 +89,7 @@ class Steps(NamedTuple):
     value: Array
     reward: Array
     ended: Array
-    scored: Array  # bool: it ended an episode that began at a fresh start
+    fresh: Array  # bool: its episode began at a fresh start
     earned: Array  # the episode's return so far
     fault: Array
     glimpse: Array  # [T, 9]: of the state that gave the call's largest fault
@@ -245,7 +245,7 @@ class Collector:
             value=heads.value,
             reward=moved.reward,
             ended=ended,
-            scored=ended & rows.fresh,
+            fresh=rows.fresh,
             earned=after.earned,
             fault=moved.fault,
             glimpse=sim.glimpse(take(request.state, moved.fault.argmax())),

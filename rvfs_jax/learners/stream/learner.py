@@ -175,12 +175,16 @@ class Learner:
         if sim.endless:
             returns = Returns.of(steps.reward.mean(0), batch.rows.fresh, devices)
         else:
-            returns = Returns.of(steps.earned.ravel(), steps.scored.ravel(), devices)
+            returns = Returns.of(steps.earned.ravel(), (steps.ended & steps.fresh).ravel(), devices)
             schedule = schedule.after_episodes(
                 returns, 1 / state.span, (state.iteration + 1) / state.span, self.tuning
             )
         if config.far_size:
             shard = resets.keep_far_states(sim, config, shard, last_values)
+            fresh, restarted = steps.on_policy & steps.fresh, steps.on_policy & ~steps.fresh
+            schedule = schedule._replace(
+                yields=schedule.yields.updated(steps.reward, fresh, restarted, devices)
+            )
 
         state = state._replace(shards=shard, schedule=schedule)
         model, losses, fitted = self._fit_if_fed(fitting, state, steps, last_values, devices)
@@ -231,6 +235,15 @@ class Learner:
         share = self.tuning.least_search_share + self.tuning.most_search_share * state.schedule.need
         return share * (1 - state.progress)
 
+    def _far_share(self, state: State) -> Array:
+        """At first no episode goes far, and at last the policy must suit its own starts."""
+        share, schedule = self.tuning.far_restart_share, state.schedule
+        if self.sim.endless:
+            return jnp.asarray(share / 2)
+        midway = 4 * state.progress * (1 - state.progress)
+        share *= midway * schedule.yields.relative**2  # Where an episode uses its rewards up, far is barren.
+        return share * (1 + schedule.need / 2) * (1 - schedule.behind)
+
     def _reliance(self, schedule: Schedule) -> Array:
         """From 0 to 1: how far paths are used. A caller who sets the searches' share wants them used."""
         return jnp.float32(1) if self.config.search_share else schedule.need
@@ -241,7 +254,7 @@ class Learner:
         starting, restarting_key, renewing, planning = forks(key, 4)
         path_share = jnp.minimum(self._reliance(schedule), schedule.behind) * (1 - state.progress)
         path_share *= self.tuning.path_restart_share
-        far_share = self.tuning.far_restart_share * (1 + schedule.need) * (1 - schedule.behind)
+        far_share = self._far_share(state)
         restarts, restarting = resets.choose_restarts(restarting_key, config, shard, path_share, far_share)
         beginning = jnp.full(config.envs, state.iteration == 0)
         if sim.endless:
@@ -325,7 +338,7 @@ class Learner:
     def _weights(self, state: State) -> Weights:
         tuning, schedule = self.tuning, state.schedule
         if self.config.counterfactuals:
-            entropy = tuning.parts_entropy_weight
+            entropy = tuning.dense_entropy_weight
         elif self.sim.actions.real:
             entropy = tuning.entropy_weight
         else:

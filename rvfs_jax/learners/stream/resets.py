@@ -109,14 +109,14 @@ def keep_paths(
 def keep_far_states(sim: Simulator, config: Config, shard: Shard, values: Array) -> Shard:
     """Keep the states of the environments that have gone farthest from a fresh start.
 
-    In an episode those have the largest return so far, if it is a gain. With no end they have the lowest
-    value, as a crowded queue has.
+    In an episode those are the oldest that have gained something. With no end they have the lowest value,
+    as a crowded queue has. The policy sees both measures, so neither selects for what is hidden from it.
     """
     rows, slots = shard.batch.rows, shard.batch.slots
     candidates = rows.fresh & (sim.endless | (rows.earned > 0))
     if slots is not None:
         candidates &= ~lent_rows(config, slots.active)
-    distances = jnp.where(candidates, -values if sim.endless else rows.earned, -jnp.inf)
+    distances = jnp.where(candidates, -values if sim.endless else rows.layer.astype(jnp.float32), -jnp.inf)
     share = _ENDLESS_FAR_SHARE if sim.endless else _FAR_SHARE
     distances, farthest = jax.lax.top_k(distances, max(int(share * config.envs), 1))
     rows = take(rows, farthest)

@@ -28,6 +28,9 @@ _RECENT_SEARCHES = 8
 _RECENT_PLANS = 64
 """About how many searches decide the plan of the next."""
 
+_RECENT_BATCHES = 50
+"""About how many iterations give the present worth of a restart."""
+
 _DOUBT = 0.25
 """The standard errors that are added to a slope, so that a few episodes cannot show a stall."""
 
@@ -110,6 +113,26 @@ class Bandit(NamedTuple):
         return jax.tree.map(lambda old, more: kept * old + more, self, new)
 
 
+class Yields(NamedTuple):
+    """The recent steps of episodes from fresh starts and from core sets, in batches, and their rewards."""
+
+    fresh_steps: Array
+    fresh_reward: Array
+    restarted_steps: Array
+    restarted_reward: Array
+
+    def updated(self, rewards: Array, fresh: Array, restarted: Array, devices: Devices) -> Yields:
+        parts = Yields(fresh, fresh * rewards, restarted, restarted * rewards)
+        new = devices.mean(jax.tree.map(lambda x: x.mean(dtype=jnp.float32), parts))
+        return jax.tree.map(lambda old, more: (1 - 1 / _RECENT_BATCHES) * old + more, self, new)
+
+    @property
+    def relative(self) -> Array:
+        """From 0 to 1: a restarted step's reward as a share of a fresh one's. A batch of 1 is its prior."""
+        in_fresh_steps = ratio(self.restarted_reward, ratio(self.fresh_reward, self.fresh_steps))
+        return ((in_fresh_steps + 1) / (self.restarted_steps + 1)).clip(0, 1)
+
+
 class Results(NamedTuple):
     """`[S]`: what the slots did in one iteration."""
 
@@ -136,6 +159,7 @@ class Schedule(NamedTuple):
     paths: Array  # [] float32: all that have been found
     imitated: Array  # [] the share of the run for which paths have been needed and ahead
     credit: Array  # [] the steps that searches may still take
+    yields: Yields
     holds: Bandit
     guidance: Bandit  # without, and with
 
@@ -145,6 +169,7 @@ class Schedule(NamedTuple):
         return Schedule(**fields)._replace(
             recent=Returns.zeros(),
             trend=Returns.zeros(),
+            yields=Yields(*(jnp.float32(0) for _ in Yields._fields)),
             holds=Bandit.zeros(len(config.holds)),
             guidance=Bandit.zeros(2),
         )

@@ -23,8 +23,8 @@ class Tuning(NamedTuple):
     gae_lambda: Any = 0.65
     """Where rewards are frequent, a longer trace only adds noise."""
 
-    real_gae_lambda: Any = 0.8
-    """In its place for real actions, since a body answers them slowly."""
+    slow_gae_lambda: Any = 0.8
+    """In its place for real actions, and with no end, since a body or a queue answers slowly."""
 
     sparse_gae_lambda: Any = 0.95
     """In place of either, to carry a rare reward far, and past hidden state."""
@@ -35,11 +35,8 @@ class Tuning(NamedTuple):
     entropy_weight: Any = 0.02
     """At first."""
 
-    dense_entropy_weight: Any = 0.07
-    """In its place, for a choice whose rewards are frequent, and would otherwise settle it too soon."""
-
-    parts_entropy_weight: Any = 0.1
-    """In its place, where an action has parts, which must stay unsure until they act as one."""
+    dense_entropy_weight: Any = 0.1
+    """In its place where frequent rewards would settle a choice too soon, or parts must act as one."""
 
     imitation_weight: Any = 0.3
     """Of the paths, at first, for a policy that needs them and is far behind them."""
@@ -62,8 +59,8 @@ class Tuning(NamedTuple):
     path_restart_share: Any = 0.5
     """Of the environments at first, for a policy far behind its paths: they begin at a step of one."""
 
-    far_restart_share: Any = 0.25
-    """Of the environments, while no path is ahead: they begin at a far state. A stall doubles it."""
+    far_restart_share: Any = 0.5
+    """Of the environments halfway through a run, while no path is ahead: they begin at a far state."""
 
     trend_window: Any = 0.06
     """The share of the run over which the trend of the returns is measured."""
