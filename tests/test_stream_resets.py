@@ -12,6 +12,7 @@ import control
 import rvfs_envs
 import rvfs_jax as rvfs
 from rvfs_jax.cli import main
+from rvfs_jax.driver.stream import has_rare_losses
 from rvfs_jax.kernels.beam import End, ancestry
 from rvfs_jax.learners import stream
 from rvfs_jax.learners.stream import config as sizes
@@ -313,3 +314,13 @@ def test_a_stalled_policy_restarts_from_far_states_unless_resets_are_off():
         infos = run(rvfs.learner(Paid(Tree()), settings, max_steps=200_000), KEY)[1]
         shares.append(infos.episodes.sum() * 100 / infos.simulator_steps.sum())
     assert shares == pytest.approx([0.5, 1], abs=0.05)  # of the steps: those in episodes from fresh starts
+
+
+@pytest.mark.parametrize(
+    ("gains", "losses", "peak", "rare"), [(1e-6, 0.1, 1, False), (1, 100, 2, True), (1, 5, 0, False)]
+)
+def test_a_goal_that_is_seldom_missed_is_no_rare_loss(gains, losses, peak, rare):
+    state = jax.eval_shape(rvfs.learner(Tree(), rvfs.Stream(), max_steps=10_000).init, KEY)
+    model = state.model._replace(moments=state.model.moments._replace(gains=gains, losses=losses))
+    state = state._replace(model=model, schedule=state.schedule._replace(path_peak=peak))
+    assert has_rare_losses(state, horizon=10) == rare

@@ -104,6 +104,15 @@ def _unlearnt_paths(state: dict[str, Any]) -> list[str]:
     ]
 
 
+def has_rare_losses(state: stream.State, horizon: int) -> bool:
+    """Whether a few losses outweigh a whole episode's gains.
+
+    A policy that nearly always reaches a goal has no gains left, and to miss that goal is no such loss.
+    """
+    moments = state.model.moments
+    return bool(0 < moments.gains * horizon < moments.losses and state.schedule.path_peak < moments.losses)
+
+
 def beats_random_play(state: dict[str, Any], ledger: Ledger) -> bool:
     """By the best score or, if they are more, by the environments' recent episodes."""
     if state["rare_losses"] or ledger.random is None:  # Random play may well have met no such loss.
@@ -281,9 +290,7 @@ class Periods:
 
     def _score(self, state: dict[str, Any], ledger: Ledger, learner: stream.Learner, last: bool) -> Info:
         now, period = self._arrays(state, ledger, learner), state["period"]
-        state["rare_losses"] |= bool(
-            0 < now.model.moments.gains * learner.sim.horizon < now.model.moments.losses
-        )
+        state["rare_losses"] |= has_rare_losses(now, learner.sim.horizon)
         # A few episodes would likely miss such losses, and so prefer a policy that risks them.
         trusted, policy = not state["rare_losses"], learner.policy(now)
         free = self.settings.temperature is None
