@@ -295,9 +295,8 @@ def test_restarts_die_down_where_an_episode_uses_its_rewards_up():
         def step(self, key, state, action):
             return state + 1, 1.0 * (state == 0)
 
-    infos = run(rvfs.learner(PaidOnce(Tree()), rvfs.Stream(search=False, hidden=8), max_steps=200_000), KEY)[
-        1
-    ]
+    learner = rvfs.learner(PaidOnce(Tree()), rvfs.Stream(search=False, hidden=8), max_steps=200_000)
+    infos = run(learner, KEY)[1]
     assert infos.core_size[-1] > 0 and infos.episodes.sum() * 100 / infos.simulator_steps.sum() > 0.85
 
 
