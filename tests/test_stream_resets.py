@@ -20,6 +20,7 @@ from rvfs_jax.learners.stream.core import Core, Entries
 from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.learners.stream.schedule import Bandit, Returns, Schedule
 from rvfs_jax.learners.stream.starts import Starts
+from rvfs_jax.learners.stream.widths import squared_widths
 from small_envs import Offers, Tree, Wrapper
 
 KEY = jax.random.key(0)
@@ -280,6 +281,19 @@ def test_only_used_starts_are_drawn_anew_and_a_pair_shares_one():
     np.testing.assert_array_equal(given[0][:10], starts.state[0][:5].repeat(2))
     again = after.refill(jax.random.key(1), sim, 4)
     assert (again.state[0] != starts.state[0]).tolist() == [True] * 4 + [False] * 8 and again.used == 1
+
+
+def test_widths_agree_with_a_direct_solve_and_are_0_with_nothing_seen():
+    random = np.random.default_rng(0)
+    mixing = random.normal(size=(128, 128)) / np.arange(1, 129)[:, None]
+    seen, features = (np.maximum(random.normal(size=(n, 128)) @ mixing, 0) for n in (1024, 32))
+    covariance = seen.T @ seen
+    covariance += 0.01 * np.diag(covariance).mean() * np.eye(128)
+    exact = np.diag(features @ np.linalg.inv(covariance) @ features.T)
+    np.testing.assert_allclose(squared_widths(features, seen, steps=200), exact, rtol=1e-3)
+    np.testing.assert_allclose(squared_widths(features, seen), exact, rtol=0.2)
+    assert np.corrcoef(squared_widths(features, seen), exact)[0, 1] > 0.98
+    np.testing.assert_array_equal(squared_widths(features, 0 * seen), 0)
 
 
 def test_restarts_die_down_where_an_episode_uses_its_rewards_up():

@@ -33,6 +33,7 @@ class Heads(NamedTuple):
     value: Array
     law: Array  # see `kernels.sampling`
     advantages: Array | None  # [flags], in the units of the return
+    features: Array  # the last hidden layer, in which the value is linear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,13 +118,13 @@ class Actor:
         found: Any = self._network().apply(
             {"params": params["weights"]}, *self._inputs(params, observation, layer, legal)
         )
-        (value, scores, advantages), units, kind = found, params["units"], self.kind
+        (value, scores, advantages, features), units, kind = found, params["units"], self.kind
         value = units["mean"] + units["slope"] * self.time_left(params, layer) + units["value"] * value
         law = sampling.law_of(kind, scores.reshape(2, *self.shape) if kind.real else scores, legal)
         if advantages is not None:
             usual = kind.by_part(jax.lax.stop_gradient(jnp.exp(law)) * advantages, 0).sum(1)
             advantages = units["value"] * (advantages - usual[kind.owners])
-        return Heads(value, law, advantages)
+        return Heads(value, law, advantages, features)
 
     def value(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
         return self.heads(params, observation, layer, legal).value
@@ -131,7 +132,7 @@ class Actor:
     def action_values(
         self, params: Params, observation: Observation, layer: Array, legal: Array
     ) -> Array | None:
-        value, law, advantages = self.heads(params, observation, layer, legal)
+        value, law, advantages, _ = self.heads(params, observation, layer, legal)
         if advantages is None:
             return None
         # An action that the actor has given up is no longer measured, and was given up for being worse.
@@ -177,7 +178,7 @@ class _Network(nn.Module):
     @nn.compact
     def __call__(
         self, own: Observation, inputs: list[Array], table: Any
-    ) -> tuple[Array, Array, Array | None]:
+    ) -> tuple[Array, Array, Array | None, Array]:
         def last(name: str, size: int, x: Array) -> Array:
             return nn.Dense(size, kernel_init=nn.initializers.zeros, name=name)(x)
 
@@ -217,4 +218,4 @@ class _Network(nn.Module):
                 "spread", nn.initializers.constant(_FIRST_SPREAD), (self.scores,), jnp.float32
             )
             scores = jnp.stack([scores, spread.clip(*_SPREADS)])
-        return value, scores, advantages
+        return value, scores, advantages, x

@@ -30,6 +30,9 @@ from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Fault, Observation, Simulator, State, Transition
 from rvfs_jax.pytrees import PyTree, select, take
 
+_FEATURE_ROWS = 128
+"""The rows whose features are recorded. They are enough for a covariance, and a wide batch has many more."""
+
 
 class Rows(NamedTuple):
     """`[N]` episodes under way, or a search's draws."""
@@ -87,6 +90,7 @@ class Steps(NamedTuple):
     action: Array  # as it was sampled: see `kernels.sampling`
     log_probs: Array  # [T, N, P]: of each of its parts
     value: Array
+    features: Array  # [T, R, F]: of the first rows. See `Heads`.
     reward: Array
     ended: Array
     fresh: Array  # bool: its episode began at a fresh start
@@ -140,13 +144,13 @@ class Collector:
     bar: Array  # what a search must find
     surprise: Array  # the TD error that a search draws again
 
-    def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Array]:
-        """`config.length` calls. It also gives the values `[N]` of where the rows stop."""
+    def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Heads]:
+        """`config.length` calls. It also gives the actor's outputs `[N]` where the rows stop."""
         config, (moving, acting, choosing) = self.config, forks(key, 3)
         noise = sampling.noise(acting, self.sim.actions, config.length, config.envs + config.counterfactuals)
         drawn = forks(moving, config.length), forks(choosing, config.length), noise
         batch, steps = jax.lax.scan(lambda x, y: self._call(x, *y), batch, drawn)
-        return batch, steps, self._look(batch.rows.state, batch.rows.layer)[2].value
+        return batch, steps, self._look(batch.rows.state, batch.rows.layer)[2]
 
     def _look(self, states: State, layers: Array) -> tuple[Observation, Array, Heads]:
         observation, legal = jax.vmap(self.sim.observe)(states), jax.vmap(self.sim.legal)(states)
@@ -243,6 +247,7 @@ class Collector:
             action=sampled,
             log_probs=jax.vmap(functools.partial(sampling.log_chances, kind))(heads.law, sampled),
             value=heads.value,
+            features=heads.features[:_FEATURE_ROWS],
             reward=moved.reward,
             ended=ended,
             fresh=rows.fresh,

@@ -164,7 +164,7 @@ class Learner:
         collector = Collector(
             sim, config, self.actor, params, shard.waiting, restarting, bar, params["units"]["value"]
         )
-        batch, steps, last_values = collector.collect(collecting, shard.batch)
+        batch, steps, last = collector.collect(collecting, shard.batch)
         state = state._replace(shards=shard._replace(batch=batch))
 
         search_steps = devices.sum((~steps.on_policy).sum(dtype=jnp.int32))
@@ -180,14 +180,14 @@ class Learner:
                 returns, 1 / state.span, (state.iteration + 1) / state.span, self.tuning
             )
         if config.far_size:
-            shard = resets.keep_far_states(sim, config, shard, last_values)
+            shard = resets.keep_far_states(sim, config, shard, steps, last)
             fresh, restarted = steps.on_policy & steps.fresh, steps.on_policy & ~steps.fresh
             schedule = schedule._replace(
                 yields=schedule.yields.updated(steps.reward, fresh, restarted, devices)
             )
 
         state = state._replace(shards=shard, schedule=schedule)
-        model, losses, fitted = self._fit_if_fed(fitting, state, steps, last_values, devices)
+        model, losses, fitted = self._fit_if_fed(fitting, state, steps, last.value, devices)
         finite = all_finite((model.params["weights"], model.params["units"], model.moments))
         model = jax.lax.cond(finite, lambda: model, lambda: state.model)
         info = Info(

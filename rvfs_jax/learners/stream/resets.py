@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.kernels.keys import forks, hashed_uniform
-from rvfs_jax.learners.stream.collect import Batch, Rows, lent_rows
+from rvfs_jax.learners.stream.collect import Batch, Rows, Steps, lent_rows
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Entries
 from rvfs_jax.learners.stream.schedule import Results
 from rvfs_jax.learners.stream.searches import Plan, Slots, Trail, trace_paths
 from rvfs_jax.learners.stream.state import Shard
+from rvfs_jax.learners.stream.widths import squared_widths
+from rvfs_jax.policies.actor import Heads
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import repeat, select, take
 
@@ -106,17 +108,21 @@ def keep_paths(
     return shard._replace(trail=trail, paths=core), results
 
 
-def keep_far_states(sim: Simulator, config: Config, shard: Shard, values: Array) -> Shard:
-    """Keep the states of the environments that have gone farthest from a fresh start.
+def _distances(sim: Simulator, steps: Steps, last: Heads) -> Array:
+    """`[N]`: how far out each row is. A policy sees the measure, so it selects for nothing hidden."""
+    if sim.endless:
+        return -last.value  # as of a crowded queue
+    usual = (steps.on_policy & steps.fresh)[:, : steps.features.shape[1], None]
+    return squared_widths(last.features, jax.lax.collapse(steps.features * usual, 0, 2))
 
-    In an episode those are the oldest that have gained something. With no end they have the lowest value,
-    as a crowded queue has. The policy sees both measures, so neither selects for what is hidden from it.
-    """
+
+def keep_far_states(sim: Simulator, config: Config, shard: Shard, steps: Steps, last: Heads) -> Shard:
+    """Keep the states of the environments that are farthest out. An episode must have gained something."""
     rows, slots = shard.batch.rows, shard.batch.slots
     candidates = rows.fresh & (sim.endless | (rows.earned > 0))
     if slots is not None:
         candidates &= ~lent_rows(config, slots.active)
-    distances = jnp.where(candidates, -values if sim.endless else rows.layer.astype(jnp.float32), -jnp.inf)
+    distances = jnp.where(candidates, _distances(sim, steps, last), -jnp.inf)
     share = _ENDLESS_FAR_SHARE if sim.endless else _FAR_SHARE
     distances, farthest = jax.lax.top_k(distances, max(int(share * config.envs), 1))
     rows = take(rows, farthest)
