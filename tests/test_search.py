@@ -12,6 +12,7 @@ import rvfs_envs
 import rvfs_jax as rvfs
 import traps
 from rvfs_jax.kernels import search
+from rvfs_jax.kernels.beam import Beam, Draws, Settings
 from rvfs_jax.kernels.novelty import Coordinates, Novelty, Spread
 from small_envs import Counted, KeepsPaying, Offers, Tree, Wrapper
 
@@ -199,6 +200,42 @@ def test_on_the_host_it_reads_attributes_and_not_bytes():
     )
     first, last = (jax.jit(env.describe_state)(turned[i])[0][0] for i in (0, 4))
     assert (last - first)[first != last].tolist() == [4]  # the clock alone
+
+
+def test_a_beam_of_real_actions_does_not_descend_from_its_few_extreme_states():
+    class Drift(Wrapper):
+        horizon, num_actions, action_bounds = 30, None, (np.float32([-1]), np.float32([1]))
+
+        def init(self, key):
+            return jnp.zeros(2)
+
+        def step(self, key, state, action):
+            return state + jnp.append(state[1], action[0]), 0.0
+
+        def observe(self, state):
+            return state
+
+    sim = rvfs.Simulator.of(Drift(Tree()))
+    settings = Settings(width=32, hold=1, greed=0.0, enough=jnp.inf, surprise=jnp.inf)
+
+    def layer(carry, key):
+        beam, states = carry
+        draws = Draws(
+            coordinates=jax.vmap(Coordinates.of)(states),
+            reward=jnp.zeros(32),
+            value=jnp.zeros(32),
+            distribution=jnp.zeros((32, 2, 1)),
+            legal=jnp.ones((32, 1), bool),
+            live=jnp.ones(32, bool),
+            finite=jnp.ones(32, bool),
+        )
+        beam = beam.advance(key, sim, settings, draws)
+        states = jax.vmap(Drift.step, (None, None, 0, 0))(None, key, states[beam.parent], beam.action)[0]
+        return (beam, states), beam.parent
+
+    start = Beam.begin(sim, Coordinates.of(jnp.zeros(2)), 0, 32), jnp.zeros((32, 2))
+    parents = jax.lax.scan(layer, start, jax.random.split(KEY, 30))[1]
+    assert np.mean([len(np.unique(row)) for row in parents[1:]]) > 21  # of 32
 
 
 def test_the_spread_of_a_search_is_that_of_all_its_draws_at_any_scale():

@@ -45,6 +45,10 @@ _NOISE_WEIGHT = 0.3
 _SAMPLED_NOISE_WEIGHT = 1.0
 """In its place, where offers are samples. None has been tried, so a few states would take the whole beam."""
 
+_SIBLINGS_WEIGHT = 4.0
+"""Of the logarithm of a sample's rank among its state's offers. Without it the beam descends from its few
+most extreme states, and races past a goal that lies within its range."""
+
 
 class Settings(NamedTuple):
     """Of one search. Each is `[]`, and may be traced."""
@@ -195,6 +199,9 @@ class Beam(NamedTuple):
         priority -= _TRIES_WEIGHT * jnp.log1p(tries)
         noise_weight = _NOISE_WEIGHT if sim.actions.single else _SAMPLED_NOISE_WEIGHT
         priority -= noise_weight * jnp.log(-jnp.log(hashed_uniform(choosing, priority.shape)))
+        if not sim.actions.single:
+            siblings_ahead = (priority[:, None, :] > priority[:, :, None]).sum(2, dtype=jnp.float32)
+            priority -= _SIBLINGS_WEIGHT * jnp.log1p(siblings_ahead)
         priority = jnp.where(held, 1e3 + scores[:, None], priority)
         priority = jnp.where(kept[:, None], priority, -jnp.inf)
 
