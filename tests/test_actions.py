@@ -168,6 +168,9 @@ def test_a_search_finds_what_chance_would_once_in_millions(real):
     path = rvfs.kernels.search(KEY, env, env.init(KEY), beam=32)
     assert path.actions.shape == (12, 2) and path.worth == 1
     assert rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: path.actions[layer], 2).mean == 1
+    keys = jax.random.split(KEY, 64)
+    worths = jax.vmap(lambda key: rvfs.kernels.search(key, env, env.init(key), beam=32).worth)(keys)
+    assert worths.mean() > 0.75  # 0.89, with a standard error of 0.04
 
 
 def test_a_counterfactual_changes_one_part_and_weighs_each_choice_by_its_chance():

@@ -47,7 +47,8 @@ _SAMPLED_NOISE_WEIGHT = 1.0
 
 _SIBLINGS_WEIGHT = 4.0
 """Of the logarithm of a sample's rank among its state's offers. Without it the beam descends from its few
-most extreme states, and races past a goal that lies within its range."""
+most extreme states, and races past a goal that lies within its range. It shrinks as far as draws merge,
+since most samples then lead nowhere new, and the newest state needs many."""
 
 
 class Settings(NamedTuple):
@@ -201,7 +202,8 @@ class Beam(NamedTuple):
         priority -= noise_weight * jnp.log(-jnp.log(hashed_uniform(choosing, priority.shape)))
         if not sim.actions.single:
             siblings_ahead = (priority[:, None, :] > priority[:, :, None]).sum(2, dtype=jnp.float32)
-            priority -= _SIBLINGS_WEIGHT * jnp.log1p(siblings_ahead)
+            distinct = ratio(kept.sum(dtype=jnp.float32), (promise > -jnp.inf).sum(dtype=jnp.float32))
+            priority -= _SIBLINGS_WEIGHT * distinct * jnp.log1p(siblings_ahead)
         priority = jnp.where(held, 1e3 + scores[:, None], priority)
         priority = jnp.where(kept[:, None], priority, -jnp.inf)
 
