@@ -34,8 +34,14 @@ CHANGES = {
     "far_restart_share": 0,
     "trend_window": 0.02,
 }
-BUDGETS = {"wet": 200_000, "s-maze-with-cost": 100_000, "raft": 500_000, "lost-sales": 200_000}
-"""They stop a run halfway, so that a change can show."""
+BUDGETS = {
+    "car": 150_000,
+    "s-maze-with-cost": 100_000,
+    "rooms-all-doors": 250_000,
+    "bet": 200_000,
+    "lost-sales": 200_000,
+}
+"""They are short, so that a change can show."""
 
 
 @jax.jit
@@ -61,7 +67,7 @@ def task_rows(task: str, names: list[str], seeds: int, share: float = 1) -> list
 def main(argv: list[str] | None = None) -> None:
     parser = study.options(__doc__, key_kind=False)
     parser.add_argument("--tasks", nargs="+", choices=BUDGETS, default=list(BUDGETS))
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args(argv)
     if args.quick:
         rows = task_rows("lost-sales", ["learning_rate"], 1, 0.1)
