@@ -215,7 +215,8 @@ def test_a_beam_of_real_actions_does_not_descend_from_its_few_extreme_states():
         def observe(self, state):
             return state
 
-    sim = rvfs.Simulator.of(Drift(Tree()))
+    env = Drift(Tree())
+    sim = rvfs.Simulator.of(env)
     settings = Settings(width=32, hold=1, greed=0.0, enough=jnp.inf, surprise=jnp.inf)
 
     def layer(carry, key):
@@ -230,7 +231,7 @@ def test_a_beam_of_real_actions_does_not_descend_from_its_few_extreme_states():
             finite=jnp.ones(32, bool),
         )
         beam = beam.advance(key, sim, settings, draws)
-        states = jax.vmap(Drift.step, (None, None, 0, 0))(None, key, states[beam.parent], beam.action)[0]
+        states = jax.vmap(env.step, (None, 0, 0))(key, states[beam.parent], beam.action)[0]
         return (beam, states), beam.parent
 
     start = Beam.begin(sim, Coordinates.of(jnp.zeros(2)), 0, 32), jnp.zeros((32, 2))
