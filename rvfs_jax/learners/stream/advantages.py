@@ -73,7 +73,7 @@ def estimate(
 
     # Values begin as if the usual reward came at every step, or an offset would drown all else for long.
     first = moments.batches == 0
-    usual = jnp.where(first, devices.mean(jnp.median(steps.reward[0])), moments.usual)
+    usual = jnp.where(first, devices.mean(_usual_reward(steps)), moments.usual)
     offset = usual * (first & (params["units"]["value"] == 0))  # unless the policy is inherited
     values += offset * actor.time_left(params, jnp.concatenate([steps.layer, steps.layer[-1:] + 1]))
     params = params | {"units": params["units"] | {"slope": params["units"]["slope"] + offset}}
@@ -117,6 +117,12 @@ def estimate(
     )
     moments, params = moments.rescale(actor, params, examples.target, examples.layer, mask, devices)
     return params, moments, experience
+
+
+def _usual_reward(steps: Steps) -> Array:
+    """The median of the first call. A payment for stopping does not recur, so it counts only if all stop."""
+    stopped = steps.ended[0] & ~steps.ended[0].all()
+    return jnp.nanmedian(jnp.where(stopped, jnp.nan, steps.reward[0]))
 
 
 def _weigh(others: Counterfactuals, backups: Array, moments: Moments, parts: int) -> Counterfactuals:

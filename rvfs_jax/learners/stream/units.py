@@ -41,7 +41,7 @@ class Moments(NamedTuple):
     """Running measures, each `[]`. They are the same on every device."""
 
     batches: Array
-    usual: Array  # the median reward of the first batch
+    usual: Array  # the median reward of a first step that does not end its episode
     rewarded: Array  # the share of steps with another reward, an episode's last aside
     least: Array  # no size falls below this, or a sparse reward would come to look like an outlier
     target: Array  # the mean of the value's targets
