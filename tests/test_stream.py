@@ -309,6 +309,18 @@ def test_a_policy_that_stops_at_once_gets_past_it():
     assert score.mean > 4 + 4 * score.stderr
 
 
+@pytest.mark.parametrize(("horizon", "usual"), [(50, 100), (1, 103)])
+def test_a_payment_for_stopping_is_not_the_usual_reward_of_a_step(horizon, usual):
+    class Salaried(Wrapper):
+        def step(self, key, state, action):
+            after, _ = self.env.step(key, state, action)
+            return after, 100.0 + 3 * (after.exercised | (horizon == 1))
+
+    learner = rvfs.learner(Salaried(rvfs_envs.make("put", horizon)), rvfs.Stream(), max_steps=10**6)
+    states = jax.vmap(lambda key: learner.step(key, learner.init(key))[0])(jax.random.split(KEY, 8))
+    np.testing.assert_array_equal(states.model.moments.usual, usual)
+
+
 def test_a_raised_budget_gives_a_tiny_stream_its_usual_sizes():
     sim, algorithm = rvfs.Simulator.of(Offers()), rvfs.Stream()
     state = algorithm.init(ledger := Ledger(KEY, 1000, 1 << 30, True), sim)

@@ -82,7 +82,7 @@ def test_only_the_streams_policies_take_a_temperature(car):
 
 
 def test_holding_an_action_moves_a_heavy_body():
-    env = rvfs_envs.make("raft", 200, walls=1)
+    env = rvfs_envs.make("raft", 300, walls=2)
 
     def reaches(hold, key):
         return rvfs.kernels.search(key, env, env.init(key), beam=32, enough=0.5, hold=hold).worth > 0.5
@@ -236,7 +236,7 @@ def need_after(means, deviation):
 
     def follow(schedule, given):
         new = Returns.of(given[1], jnp.ones(32, bool), Devices())
-        return schedule.after_episodes(new, elapsed, (given[0] + 1) * elapsed, stream.Tuning()), None
+        return schedule.after_episodes(new, 0.0, elapsed, (given[0] + 1) * elapsed, stream.Tuning()), None
 
     given = jnp.arange(len(means)), jnp.asarray(means, jnp.float32)[:, None] + noise
     return float(jax.lax.scan(follow, Schedule.begin(config), given)[0].need)
@@ -247,6 +247,23 @@ def test_need_follows_a_stall_whatever_the_rewards_look_like():
     assert need_after(0 * time, 0) == 1
     assert need_after(-10 * np.exp(-20 * time), 0.1) > 0.9  # A cost on force has been learnt, and no more.
     assert need_after(1e4 + 10 * time, 1) == 0
+
+
+@pytest.mark.parametrize(
+    ("density", "peak", "share"),
+    [(0, 0.1, 1), (1, 2, 1), (1, 50, 1), (1, 0.2, 0.01), (0.5, 1, 0.625)],
+)
+def test_paths_count_unless_they_only_hold_more_of_the_policys_own_small_rewards(density, peak, share):
+    config = sizes.configure(KEY, rvfs.Simulator.of(Offers()), 10**6, 1 << 30, stream.Wishes())
+    schedule = Schedule.begin(config)._replace(
+        recent=Returns.zeros()._replace(deviation=jnp.float32(1)),
+        success=jnp.float32(1),
+        paths=jnp.float32(1),
+        path_worth=jnp.float32(2),
+        path_peak=jnp.float32(peak),
+        density=jnp.float32(density),
+    )
+    assert schedule.behind == pytest.approx(share * 4 / 5, rel=1e-4)
 
 
 def test_the_trend_is_the_least_squares_slope():

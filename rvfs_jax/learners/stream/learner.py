@@ -176,9 +176,9 @@ class Learner:
             returns = Returns.of(steps.reward.mean(0), batch.rows.fresh, devices)
         else:
             returns = Returns.of(steps.earned.ravel(), (steps.ended & steps.fresh).ravel(), devices)
-            schedule = schedule.after_episodes(
-                returns, 1 / state.span, (state.iteration + 1) / state.span, self.tuning
-            )
+            elapsed, age = 1 / state.span, (state.iteration + 1) / state.span
+            rewarded = state.model.moments.rewarded
+            schedule = schedule.after_episodes(returns, rewarded, elapsed, age, self.tuning)
         if config.far_size:
             shard = resets.keep_far_states(sim, config, shard, steps, last)
             fresh, restarted = steps.on_policy & steps.fresh, steps.on_policy & ~steps.fresh

@@ -157,6 +157,7 @@ class Schedule(NamedTuple):
     path_delay: Array  # [] likewise: see `searches.Paths`
     path_peak: Array  # [] likewise
     paths: Array  # [] float32: all that have been found
+    density: Array  # [] from 0 to 1: how far the policy's own rewards are frequent
     imitated: Array  # [] the share of the run for which paths have been needed and ahead
     credit: Array  # [] the steps that searches may still take
     yields: Yields
@@ -183,7 +184,18 @@ class Schedule(NamedTuple):
     def behind(self) -> Array:
         """From 0 to 1: how far the policy is from its paths. For a goal, it is the share of failures."""
         lead = jnp.sqrt(self.success) * self.lead
-        return ratio(lead, jnp.hypot(lead, self.recent.deviation)) ** 2
+        return ratio(lead, jnp.hypot(lead, self.recent.deviation)) ** 2 * (1 - self.familiarity)
+
+    @property
+    def familiarity(self) -> Array:
+        """From 0 to 1: how far paths lead only by more of the small rewards that the policy often meets.
+
+        Such a path has lasted by selection among its draws, and most of its actions are arbitrary.
+        The policy's own gradient is then the better guide. A goal is never familiar: however often it is
+        reached, the deviation that it causes is at most half of its reward.
+        """
+        salience = ratio(self.path_peak, jnp.maximum(self.path_peak, 2 * self.recent.deviation)) ** 2
+        return self.density * (1 - salience)
 
     def stall(self, age: Array) -> Array:
         """From 0 to 1: how far the present slope falls short of what is to be gained, or has been.
@@ -210,10 +222,16 @@ class Schedule(NamedTuple):
             guided=self.guidance.sample(guiding, np.array([_UNGUIDED, 1], np.float32), config.slots) > 0,
         )
 
-    def after_episodes(self, new: Returns, elapsed: Array, age: Array, tuning: Tuning) -> Schedule:
-        """Add the episodes that ended in one iteration, which is the share `elapsed` of the run."""
+    def after_episodes(
+        self, new: Returns, rewarded: Array, elapsed: Array, age: Array, tuning: Tuning
+    ) -> Schedule:
+        """Add the episodes that ended in one iteration, which is the share `elapsed` of the run.
+
+        `rewarded` is the share of recent steps with a reward of note.
+        """
         window = jnp.minimum(tuning.trend_window, age / 4)
         now = self._replace(
+            density=jnp.minimum(rewarded / tuning.dense_share, 1),
             recent=self.recent.followed_by(new, (1 - 1 / _RECENT_EPISODES) ** new.episodes),
             trend=self.trend.followed_by(new, jnp.exp(-elapsed / window), elapsed),
         )

@@ -44,6 +44,9 @@ class Tuning(NamedTuple):
     imitation_span: Any = 0.5
     """It also falls to 0 over this share of a run of such need, since a path may hold a lucky guess."""
 
+    dense_share: Any = 0.1
+    """Of the steps: with a reward of note this often, a policy follows only paths that hold a large one."""
+
     least_deviation: Any = 0.4
     """Of a real action's noise at first, while paths are far ahead, so that a cost cannot still the actor."""
 
