@@ -25,7 +25,6 @@ CHANGES = {
     "entropy_weight": 0,
     "dense_entropy_weight": 0.02,
     "imitation_weight": 0,
-    "imitation_span": 1,
     "dense_share": 1e3,
     "least_deviation": 0,
     "least_search_share": 0,

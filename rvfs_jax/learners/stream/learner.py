@@ -346,7 +346,6 @@ class Learner:
             entropy = tuning.entropy_weight + density * (tuning.dense_entropy_weight - tuning.entropy_weight)
         imitation = tuning.imitation_weight * self._reliance(schedule) * schedule.behind
         imitation *= (state.shards.paths.size > 0) * (1 - state.progress)
-        imitation *= (1 - schedule.imitated / tuning.imitation_span).clip(0)
         return Weights(
             policy=jnp.float32(1),
             value=tuning.value_weight,

@@ -158,7 +158,6 @@ class Schedule(NamedTuple):
     path_peak: Array  # [] likewise
     paths: Array  # [] float32: all that have been found
     density: Array  # [] from 0 to 1: how far the policy's own rewards are frequent
-    imitated: Array  # [] the share of the run for which paths have been needed and ahead
     credit: Array  # [] the steps that searches may still take
     yields: Yields
     holds: Bandit
@@ -237,8 +236,7 @@ class Schedule(NamedTuple):
         )
         now = now._replace(first_return=jnp.where(self.informed, self.first_return, now.recent.mean))
         # A policy that paths have got moving needs them until it has caught up.
-        need = jnp.maximum(now.stall(age), jnp.minimum(self.need, now.behind))
-        return now._replace(need=need, imitated=self.imitated + elapsed * need * now.behind)
+        return now._replace(need=jnp.maximum(now.stall(age), jnp.minimum(self.need, now.behind)))
 
     def after_searches(self, results: Results, devices: Devices) -> Schedule:
         finished, found = devices.sum(jnp.stack([results.finished, results.found]).sum(1, dtype=jnp.float32))

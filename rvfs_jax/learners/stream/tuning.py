@@ -41,9 +41,6 @@ class Tuning(NamedTuple):
     imitation_weight: Any = 0.3
     """Of the paths, at first, for a policy that needs them and is far behind them."""
 
-    imitation_span: Any = 0.5
-    """It also falls to 0 over this share of a run of such need, since a path may hold a lucky guess."""
-
     dense_share: Any = 0.1
     """Of the steps: with a reward of note this often, a policy follows only paths that hold a large one."""
 
