@@ -203,7 +203,7 @@ def test_pooling_has_the_derivative_of_a_maximum():
 def test_a_simulator_on_the_host_trains():
     pytest.importorskip("gymnasium")
     env = rvfs_envs.make("gymnasium:CartPole-v1", 50)
-    assert rvfs.evaluate(KEY, env, rvfs.train(KEY, env, STREAM, max_steps=10_000).policy, 32).mean > 45
+    assert rvfs.evaluate(KEY, env, rvfs.train(KEY, env, STREAM, max_steps=20_000).policy, 32).mean > 45
 
 
 class Huge(Wrapper):

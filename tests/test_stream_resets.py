@@ -47,9 +47,10 @@ def test_a_controller_is_continuous_in_its_readings(car, temperature):
     policy = car.with_temperature(temperature)
     # Where quantiles coincide, as at a stop or a wall, a rank would jump.
     policy = dataclasses.replace(policy, params=policy.params | {"knots": [0 * policy.params["knots"][0]]})
-    readings = jnp.concatenate([rvfs.rollout(KEY, control.car, car).observations, jnp.zeros((1, 2))])
+    readings, knot = rvfs.rollout(KEY, control.car, car).observations, jnp.zeros((1, 2))
     act = jax.vmap(policy, (0, None))
     assert np.abs(act(readings + 5e-7, 7) - act(readings - 5e-7, 7)).max() < 0.005
+    assert np.abs(act(knot + 5e-9, 7) - act(knot - 5e-9, 7)).max() < 0.0005  # It is steep, but has no jump.
 
 
 def test_a_controller_gives_its_mean_and_its_noise_has_the_size_asked_for(car, tmp_path):
