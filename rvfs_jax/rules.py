@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import pickle
 import random
@@ -16,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 from rvfs_jax import programs, reaching
@@ -140,14 +142,17 @@ class Frozen:
 
     def __init__(self, name: str, rule: Any, call: Callable[..., Any], *arguments: PyTree) -> None:
         program, self.digest = steady_trace(name, rule, call, *arguments)
-        self.jaxpr = program.jaxpr
         self.constants = [x if isinstance(x, Array) else np.array(x) for x in program.consts]  # of its own
+        # From JAX 0.11 a jaxpr holds its constants, which would keep old copies alive: see `notice_changes`.
+        self.jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, program.jaxpr))(
+            self.constants, *jax.tree.leaves(arguments)
+        )
         self.identity = Static(rule), self.digest
         outputs = [True] * len(self.jaxpr.outvars)
-        *_, self.reads_layer, self.reads_mask = partial_eval.dce_jaxpr(self.jaxpr, outputs)[1]
+        *_, self.reads_layer, self.reads_mask = partial_eval.dce_jaxpr(program.jaxpr, outputs)[1]
 
     def __call__(self, *arguments: PyTree) -> Array:
-        (action,) = jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(arguments))
+        (action,) = jaxpr_as_fun(self.jaxpr)(*self.constants, *jax.tree.leaves(arguments))
         return jnp.asarray(action)
 
     def __hash__(self) -> int:

@@ -57,7 +57,7 @@ class Aim:
 
 
 def exported(path, policy, observation, **settings):
-    rvfs.export(path / "program", policy, observation, platforms=["cpu"], **settings)
+    rvfs.export(path / "program", policy, observation, **settings)
     return jax.export.deserialize(bytearray((path / "program").read_bytes())).call
 
 

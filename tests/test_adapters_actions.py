@@ -7,25 +7,10 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
+from gym_support import Echo
 
 gymnasium = pytest.importorskip("gymnasium")
 spaces, KEY = gymnasium.spaces, jax.random.key(0)
-
-
-class Echo(gymnasium.Env):
-    """It refuses an action outside its space, and pays the sum of its entries."""
-
-    observation_space = spaces.Discrete(1)
-
-    def __init__(self, space, mask=None):
-        self.action_space, self.info = space, {} if mask is None else {"action_mask": mask}
-
-    def reset(self, *, seed=None, options=None):
-        return 0, self.info
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return 0, float(sum(np.sum(x) for x in jax.tree.leaves(action))), False, False, self.info
 
 
 @pytest.mark.parametrize(

@@ -9,26 +9,11 @@ from gymnasium import spaces
 
 import rvfs_envs
 import rvfs_jax as rvfs
+from gym_support import Echo
 from rvfs_envs.continuing import without_end
 from toy_algorithm import Fixed, constant
 
 KEY = jax.random.key(0)
-
-
-class Desk(gym.Env):
-    """It pays the sum of the action, which must lie in its space."""
-
-    observation_space = spaces.Discrete(1)
-
-    def __init__(self, space, mask=None):
-        self.action_space, self.info = space, {} if mask is None else {"action_mask": mask}
-
-    def reset(self, *, seed=None, options=None):
-        return 0, self.info
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return 0, float(np.sum(jax.tree.leaves(action))), False, False, self.info
 
 
 def legal(env):
@@ -48,12 +33,12 @@ ROWS = np.int8([1, 1, 0]), np.int8([1, 0, 0, 1])
     ],
 )
 def test_a_mask_may_have_any_form_that_its_space_takes(space, mask, flags):
-    assert legal(rvfs_envs.GymnasiumAdapter(Desk(space, mask), 1)) == [list(x) for x in flags]
+    assert legal(rvfs_envs.GymnasiumAdapter(Echo(space, mask), 1)) == [list(x) for x in flags]
 
 
 @pytest.mark.parametrize("mask", [np.array([ROWS[0], ROWS[0]]), ROWS])
 def test_a_mask_for_each_part_may_be_in_the_observation(mask):
-    class Shown(Desk):
+    class Shown(Echo):
         observation_space = spaces.Dict(action_mask=spaces.Tuple([spaces.MultiBinary(len(x)) for x in mask]))
 
         def reset(self, *, seed=None, options=None):
@@ -67,10 +52,10 @@ def test_a_mask_for_each_part_may_be_in_the_observation(mask):
 
 
 def test_a_joint_mask_of_two_by_two_must_be_declared():
-    desk = Desk(spaces.MultiDiscrete([2, 2]), ~np.eye(2, dtype=bool))
+    echo = Echo(spaces.MultiDiscrete([2, 2]), ~np.eye(2, dtype=bool))
     with pytest.raises(ValueError, match="joint=True"):
-        rvfs_envs.GymnasiumAdapter(desk, 1)
-    env = rvfs_envs.GymnasiumAdapter(desk, 1, joint=True)
+        rvfs_envs.GymnasiumAdapter(echo, 1)
+    env = rvfs_envs.GymnasiumAdapter(echo, 1, joint=True)
     policy = rvfs.clone(KEY, env, lambda obs, layer, legal: jnp.array([1, 0]), episodes=2)
     assert legal(env) == [[0, 1, 1, 0]] and policy(0, 0, np.array(legal(env)[0], bool)).tolist() == [1, 0]
     with pytest.raises(ValueError, match="illegal"):
@@ -80,7 +65,7 @@ def test_a_joint_mask_of_two_by_two_must_be_declared():
 @pytest.mark.filterwarnings("ignore:The policy is")
 def test_rules_and_policies_give_the_parts_own_numbers():
     space, action = spaces.Box(-1, 1, (2,), np.int32), [-1, 0]
-    env = rvfs_envs.GymnasiumAdapter(Desk(space), 1)
+    env = rvfs_envs.GymnasiumAdapter(Echo(space), 1)
     policy = rvfs.train(KEY, env, Fixed(constant, action)).policy
     assert rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: jnp.array(action), 2).mean == -1
     assert policy(0, 0).tolist() == np.asarray(env.decode(policy(0, 0))).tolist() == action
@@ -88,7 +73,7 @@ def test_rules_and_policies_give_the_parts_own_numbers():
 
 @pytest.mark.parametrize("low", [0.0, 0.1])
 def test_an_action_stays_within_bounds_of_64_bits(low):
-    env = rvfs_envs.GymnasiumAdapter(Desk(spaces.Box(low, 0.1, (1,), np.float64)), 3)
+    env = rvfs_envs.GymnasiumAdapter(Echo(spaces.Box(low, 0.1, (1,), np.float64)), 3)
     assert rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: jnp.full(1, 0.1), 2).mean == pytest.approx(
         0.3
     )
@@ -169,6 +154,7 @@ class Geared(gym.Wrapper):
 
 
 def test_a_mujoco_task_may_change_its_model():
+    pytest.importorskip("mujoco")
     env = rvfs_envs.GymnasiumAdapter(Geared(gym.make("InvertedPendulum-v5")), 2)
     score = rvfs.evaluate(KEY, env, lambda *_: jnp.zeros(1), 200)
     assert score.mean == pytest.approx(220, abs=4 * score.stderr)
@@ -176,13 +162,13 @@ def test_a_mujoco_task_may_change_its_model():
 
 
 def test_brax_counts_repeated_actions_in_its_horizon():
-    from brax import envs
-
+    envs = pytest.importorskip("brax.envs")
     env = envs.create("fast", episode_length=20, action_repeat=4, auto_reset=False)
     assert rvfs_envs.BraxAdapter(env).horizon == 5
 
 
 def test_a_craftax_subclass_is_stepped_through_its_own_step():
+    pytest.importorskip("craftax")
     from craftax.craftax_classic.envs.craftax_symbolic_env import CraftaxClassicSymbolicEnvNoAutoReset
 
     class Paid(CraftaxClassicSymbolicEnvNoAutoReset):
@@ -194,5 +180,6 @@ def test_a_craftax_subclass_is_stepped_through_its_own_step():
 
 
 def test_navix_takes_any_default_key():
+    pytest.importorskip("navix")
     with jax.default_prng_impl("rbg"):
         assert rvfs_envs.make("navix:Navix-Empty-5x5-v0", 4).num_actions == 7

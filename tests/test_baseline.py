@@ -79,7 +79,7 @@ def test_the_best_rule_comes_back_and_can_be_stored(tmp_path):
     with pytest.raises(ValueError, match="like="):
         rvfs.load(tmp_path)
     assert not rvfs.compare(KEY, Stopping(), rvfs.load(tmp_path, like=optimal), optimal).returns.any()
-    rvfs.export(tmp_path / "program", result.policy, 0.5, platforms=["cpu"])
+    rvfs.export(tmp_path / "program", result.policy, 0.5)
     program = jax.export.deserialize(bytearray((tmp_path / "program").read_bytes()))
     assert [program.call(np.float32(0.6), np.int32(h), np.ones(2, bool)) for h in (0, 1)] == [0, 1]
     with pytest.raises(ValueError, match="baseline has changed"):

@@ -49,7 +49,7 @@ def score(env, policy, **settings):
 
 
 def exported(policy, path):
-    rvfs.export(path / "program", policy, jnp.float32(1), platforms=["cpu"])
+    rvfs.export(path / "program", policy, jnp.float32(1))
     return jax.export.deserialize(bytearray((path / "program").read_bytes())).call
 
 

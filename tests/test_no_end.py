@@ -68,7 +68,7 @@ def test_the_default_comes_near_the_optimum_and_takes_no_time_step(tmp_path, cap
     masks = jax.vmap(NETWORK.legal_actions)(states)
     actions = jax.vmap(lambda obs, legal: policy(obs, legal=legal))(states, masks)
     assert long_run_cost(0.6, 25, np.reshape(actions, (25,) * 3)) < 3.0
-    rvfs.export(tmp_path / "program", policy, states[0], platforms=["cpu"], batch=100)
+    rvfs.export(tmp_path / "program", policy, states[0], batch=100)
     program = jax.export.deserialize(bytearray((tmp_path / "program").read_bytes()))
     np.testing.assert_array_equal(program.call(states[:100], masks[:100]), actions[:100])
     assert main(["report", str(tmp_path)]) == main(["evaluate", str(tmp_path), "--steps", "100"]) == 0

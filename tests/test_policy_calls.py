@@ -42,7 +42,7 @@ def policy(tmp_path_factory):
 
 
 def exported(path, policy, example):
-    rvfs.export(path, policy, example, platforms=["cpu"])
+    rvfs.export(path, policy, example)
     return jax.export.deserialize(bytearray(path.read_bytes())).call
 
 

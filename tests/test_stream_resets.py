@@ -58,9 +58,10 @@ def test_a_controller_gives_its_mean_and_its_noise_has_the_size_asked_for(car, t
     quiet = dataclasses.replace(
         car, params=car.params | {"weights": car.params["weights"] | {"spread": jnp.log(jnp.float32([0.01]))}}
     )
-    distributions = jax.vmap(
-        lambda h: car.family.value.heads(car.params, reading, h, jnp.ones(1, bool)).distribution
-    )(layers)
+    with jax.default_matmul_precision("highest"):  # as a policy acts
+        distributions = jax.vmap(
+            lambda h: car.family.value.heads(car.params, reading, h, jnp.ones(1, bool)).distribution
+        )(layers)
     np.testing.assert_allclose(
         jax.vmap(car, (None, 0))(reading, layers), distributions[:, 0].clip(-1, 1), atol=1e-5
     )

@@ -88,7 +88,6 @@ def stays_unbettered(
     scores: tuple[Score, Score],
     batches: int,
     batch: int,
-    margin: float = 0.0,
 ) -> Score | None:
     """As `stays_best`, for a policy that the caller already has. The later must earn more in a rematch."""
     if leads(*scores[::-1]) or scores[0] == scores[1]:

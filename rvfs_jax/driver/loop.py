@@ -371,8 +371,10 @@ class Loop:
             ledger.max_steps -= self._owed(len(self._log["rows"]) + 1)
             pair = (best.policy, policy)
             scores = (best.score, score)
-            decide = comparing.stays_unbettered if best.was_returned else comparing.stays_best
-            stays = decide(ledger, sim, pair, scores, rematch, plan.batch, work.margin)
+            if best.was_returned:
+                stays = comparing.stays_unbettered(ledger, sim, pair, scores, rematch, plan.batch)
+            else:
+                stays = comparing.stays_best(ledger, sim, pair, scores, rematch, plan.batch, work.margin)
         if best is not None and stays is not None:
             return score, best._replace(score=Score(*stays)), False
         return score, self._as_best(policy, score, state), True

@@ -18,20 +18,19 @@ def call(function: Callable[..., Any], shapes: Any, *args: Any) -> Any:
     """
 
     def on_numpy(*arrays: Any) -> Any:
-        # Indexing a `jax.Array` compiles, which can deadlock inside a callback.
-        return function(*jax.tree.map(np.asarray, arrays))
-
-    if jax.default_backend() != "cpu":
-        return jax.pure_callback(on_numpy, shapes, *args, vmap_method="broadcast_all")
-
-    def in_place(_context: Any, out: Any, *buffers: Any) -> None:
         try:
-            results = on_numpy(*buffers)
+            # Indexing a `jax.Array` compiles, which can deadlock inside a callback.
+            return function(*jax.tree.map(np.asarray, arrays))
         except BaseException:
             # XLA keeps only the text. `pure_callback` logs the object here too, where `train` looks for it.
             # Going straight to the filters, it gets there however logging is set up.
             logging.getLogger("jax._src.callback").filter(logging.makeLogRecord({"exc_info": sys.exc_info()}))
             raise
-        jax.tree.map(lambda buffer, result: np.copyto(np.asarray(buffer), result), out, results)
+
+    if jax.default_backend() != "cpu":
+        return jax.pure_callback(on_numpy, shapes, *args, vmap_method="broadcast_all")
+
+    def in_place(_context: Any, out: Any, *buffers: Any) -> None:
+        jax.tree.map(lambda buffer, result: np.copyto(np.asarray(buffer), result), out, on_numpy(*buffers))
 
     return buffer_callback(in_place, shapes, vmap_method="broadcast_all")(*args)
