@@ -167,6 +167,16 @@ def _check_actions(env: Any) -> None:
         raise ValueError("action_bounds leave no choice. Give (low, high), and not a pair for each entry.")
 
 
+def _check_observation(member: str, env: Any, state: State) -> None:
+    leaves = jax.tree.leaves(_shape_of(member, env, state))
+    which = "an observation" if member == "observe" else f"the result of {member}"
+    check_count(f"The number of entries in {which}", sum(leaf.size for leaf in leaves), MAX_OBSERVATION)
+    if any(is_key(x) or jnp.issubdtype(x.dtype, jnp.complexfloating) for x in leaves):
+        raise ValueError(
+            f"{member} must return floats, integers or booleans. Leave keys and complex numbers out."
+        )
+
+
 def check_shapes(key: Array, env: Any) -> None:
     """The checks that need no simulator step."""
     if isinstance(env, str | type):
@@ -189,13 +199,9 @@ def check_shapes(key: Array, env: Any) -> None:
     _check_same(state, result[0])
     if getattr(result[1], "size", None) != 1:
         raise ValueError(f"step must return one scalar as its reward, not {result[1]}. Sum or index it.")
-    observation = _shape_of("observe", env, state)
-    entries = sum(leaf.size for leaf in jax.tree.leaves(observation))
-    check_count("The number of entries in an observation", entries, MAX_OBSERVATION)
-    if any(is_key(x) or jnp.issubdtype(x.dtype, jnp.complexfloating) for x in jax.tree.leaves(observation)):
-        raise ValueError(
-            "observe must return floats, integers or booleans. Leave keys and complex numbers out."
-        )
+    _check_observation("observe", env, state)
+    if getattr(env, "observe_privileged", None) is not None:
+        _check_observation("observe_privileged", env, state)
     if getattr(env, "is_terminal", None) is not None:
         flag = _shape_of("is_terminal", env, state)
         if getattr(flag, "size", None) != 1:
@@ -289,7 +295,7 @@ def _check_pure(key: Array, env: Any) -> None:
 def _check_spelling(env: Any) -> None:
     """An optional member under a near name would be ignored in silence."""
     public = [name for name in dir(env) if not name.startswith("_")]
-    for member in ("is_terminal", "legal_actions"):
+    for member in ("is_terminal", "legal_actions", "observe_privileged"):
         near = [] if hasattr(env, member) else difflib.get_close_matches(member, public, 1, 0.82)
         if near and callable(getattr(env, near[0])):
             raise ValueError(

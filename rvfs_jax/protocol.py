@@ -37,8 +37,9 @@ class Environment(Protocol):
     Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
     `legal_actions(state)`, a boolean vector or one for each part; `stationary`, true if nothing depends on
     the layer; `host`, true if `step` calls back to the host; `action_points`, real numbers `[A, ...]` that a
-    trained policy then gives in place of an action's number; and `describe_state(state)`, arrays that a
-    search reads in place of the state's own.
+    trained policy then gives in place of an action's number; `describe_state(state)`, arrays that a
+    search reads in place of the state's own; and `observe_privileged(state)`, more for the stream's value to
+    see in training.
     """
 
     @property
@@ -165,12 +166,21 @@ def actions_of(env: Any) -> Actions:
     return kind_of(None, np.broadcast_shapes(*(jnp.asarray(x).shape for x in bounds)))
 
 
+def bounds_of(env: Any) -> Bounds | None:
+    if not (actions := actions_of(env)).real:
+        return None
+    low, high = (jnp.asarray(x, jnp.float32) for x in env.action_bounds)
+    return jnp.broadcast_to(low, actions.shape), jnp.broadcast_to(high, actions.shape)
+
+
 def _every_member(bundle: Bundle[Any]) -> PyTree:
-    """All of an environment that a score depends on."""
+    """All of an environment that a run depends on."""
     env = bundle.value
     key = jax.random.key(0)
     state = as_arrays(env.init(key))
-    readers = (getattr(env, x, None) for x in ("observe", "is_terminal", "legal_actions"))
+    readers = (
+        getattr(env, x, None) for x in ("observe", "is_terminal", "legal_actions", "observe_privileged")
+    )
     bounds = getattr(env, "action_bounds", None)
     points = getattr(env, "action_points", None)
     return (
@@ -223,10 +233,18 @@ class Simulator:
 
     @property
     def bounds(self) -> Bounds | None:
-        if not self.actions.real:
-            return None
-        low, high = (jnp.asarray(x, jnp.float32) for x in self.env.value.action_bounds)
-        return jnp.broadcast_to(low, self.actions.shape), jnp.broadcast_to(high, self.actions.shape)
+        return bounds_of(self.env.value) if self.actions.real else None
+
+    @property
+    def history_window(self) -> int:
+        """The length of its observation's window, if it is from `rvfs_envs.with_history`; else 0."""
+        return getattr(self.env.value, "history_window", 0)
+
+    def without_history(self) -> Simulator:
+        """The one whose observations a window holds, to be read for its shapes and its actions."""
+        if not self.history_window:
+            return self
+        return dataclasses.replace(self.for_users(), env=Bundle(self.env.value.env))
 
     def unlistable(self, most: int = MAX_ACTIONS, needs_horizon: bool = True) -> str | None:
         """Why the paper's algorithms, which try every action at every layer, cannot take this task."""
@@ -291,6 +309,12 @@ class Simulator:
     @jax.jit
     def observe(self, state: State) -> Observation:
         return as_arrays(self.env.value.observe(self.unpack(state)))
+
+    @jax.jit
+    def observe_privileged(self, state: State) -> Observation | None:
+        """None if the environment has no such member."""
+        observe = getattr(self.env.value, "observe_privileged", None)
+        return None if observe is None else as_arrays(observe(self.unpack(state)))
 
     @jax.jit
     def describe(self, state: State) -> PyTree:

@@ -22,7 +22,7 @@ from jax.interpreters import partial_eval
 
 from rvfs_jax import programs, reaching
 from rvfs_jax.checks import tracing
-from rvfs_jax.protocol import Observation
+from rvfs_jax.protocol import Observation, as_arrays
 from rvfs_jax.pytrees import PyTree, Static
 
 _LAYER = re.compile(r"_*(layer|h|t|step|time|time_?step|)_*")
@@ -64,6 +64,40 @@ def ask(rule: Any, observation: Observation, layer: Array, mask: Any) -> Any:
         else:
             named[parameter.name] = unused.pop(role)
     return rule(observation, *required, **named)
+
+
+def has_carry(rule: Any) -> bool:
+    return hasattr(rule, "initial_carry") and hasattr(rule, "step")
+
+
+def ask_with(rule: Any, carry: PyTree, observation: Observation, layer: Array, mask: Any) -> tuple[Any, Any]:
+    """`ask`, for one that may have a carry. It gives the next carry too."""
+    if not has_carry(rule):
+        return carry, ask(rule, observation, layer, mask)
+    result = ask(functools.partial(rule.step, carry), observation, layer, mask)
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not is_pair or jax.tree.structure(result[0]) != jax.tree.structure(carry):  # type: ignore[operator]
+        raise ValueError(
+            "step must return (carry, action), with a carry of the form that initial_carry gives"
+        )
+    return as_arrays(result[0]), result[1]
+
+
+def settled(carry: PyTree, stepped: Any) -> PyTree:
+    """A first carry in the shapes and dtypes of a `stepped` one, since a rule may begin with a bare 0."""
+
+    def cast(first: Array, later: Any) -> Array:
+        if first.shape not in ((), later.shape):
+            raise ValueError(
+                f"initial_carry gives an array of shape {first.shape}, which step returns with shape "
+                f"{later.shape}. Keep one shape."
+            )
+        return jnp.broadcast_to(
+            first if first.dtype == later.dtype else first.astype(later.dtype), later.shape
+        )
+
+    leaves, structure = jax.tree.flatten(as_arrays(carry))
+    return jax.tree.unflatten(structure, map(cast, leaves, jax.tree.leaves(stepped)))
 
 
 def _contents(value: Any) -> Any:
@@ -131,17 +165,26 @@ def steady_trace(name: str, rule: Any, call: Callable[..., Any], *arguments: Any
         _undo(places)
     if not steady:
         raise ValueError(
-            f"{name} keeps state or draws random numbers between calls, which JAX would freeze. Keep what it "
-            "must remember, such as an integral, in the simulator's state, and show it in observe."
+            f"{name} keeps state or draws random numbers between calls, which JAX would freeze. To remember, "
+            "such as an integral, give it initial_carry() and step(carry, observation, layer, legal=None), "
+            "which returns (carry, action) and changes nothing else."
         )
     return program, first
 
 
 class Frozen:
-    """A rule as it was when it was given. It is called as `(params, observation, layer, legal)`."""
+    """A rule as it was when it was given. It is called as `(params, carry, observation, layer, legal)`."""
 
-    def __init__(self, name: str, rule: Any, call: Callable[..., Any], *arguments: PyTree) -> None:
-        program, self.digest = steady_trace(name, rule, call, *arguments)
+    def __init__(
+        self, name: str, rule: Any, call: Callable[..., Any], params: PyTree, carry: PyTree, *seen: PyTree
+    ) -> None:
+        program, self.digest = steady_trace(name, rule, call, params, carry, *seen)
+        self.has_carry = has_carry(rule)
+        self.carry = settled(carry, program.out_avals[:-1])  # the first
+        arguments = params, self.carry, *seen
+        if self.has_carry:
+            program, digest = steady_trace(name, rule, call, *arguments)
+            self.digest = programs.digest([digest, *jax.tree.leaves(self.carry)])
         self.constants = [x if isinstance(x, Array) else np.array(x) for x in program.consts]  # of its own
         # From JAX 0.11 a jaxpr holds its constants, which would keep old copies alive: see `notice_changes`.
         self.jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, program.jaxpr))(
@@ -151,9 +194,10 @@ class Frozen:
         outputs = [True] * len(self.jaxpr.outvars)
         *_, self.reads_layer, self.reads_mask = partial_eval.dce_jaxpr(program.jaxpr, outputs)[1]
 
-    def __call__(self, *arguments: PyTree) -> Array:
-        (action,) = jaxpr_as_fun(self.jaxpr)(*self.constants, *jax.tree.leaves(arguments))
-        return jnp.asarray(action)
+    def __call__(self, params: PyTree, carry: PyTree, *seen: PyTree) -> tuple[PyTree, Array]:
+        arguments = jax.tree.leaves((params, settled(carry, self.carry), seen))
+        *kept, action = map(jnp.asarray, jaxpr_as_fun(self.jaxpr)(*self.constants, *arguments))
+        return jax.tree.unflatten(jax.tree.structure(self.carry), kept), action
 
     def __hash__(self) -> int:
         return hash(self.identity)

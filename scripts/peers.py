@@ -29,6 +29,7 @@ Learn = Callable[[jax.Array], tuple[list[Any], Any]]
 
 
 def ours(env: Any, task: Task, **switches: bool) -> Learn:
+    switches |= {"recurrent": True} if task.recurrent else {}
     algorithm = rvfs.Stream(num_envs=task.num_envs, **switches) if switches or task.num_envs else rvfs.RVFS()
 
     def learn(key: jax.Array) -> tuple[list[Any], Any]:

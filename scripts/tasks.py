@@ -21,6 +21,7 @@ class Task(NamedTuple):
     steps: int | None = None  # of each run that is scored, where the task has no end
     from_rule: bool = False  # RVFS gets the field's rule as its baseline
     num_envs: int | None = None  # the stream's, where it is not left to choose
+    recurrent: bool = False  # every learner gets a GRU
 
     def make(self) -> Any:
         return rvfs_envs.make(self.name, self.horizon, **self.args)
@@ -92,6 +93,20 @@ TASKS |= {
     "blocked-unlock-pickup-wide": TASKS["blocked-unlock-pickup"]._replace(num_envs=512),
     "rooms-wide": TASKS["rooms-all-doors"]._replace(budget=20_000_000, num_envs=4096),
 }
+HIDING = Path(__file__).with_name("memory_tasks.py")
+MEMORY_TASKS = {
+    "t-maze": Task("t-maze", None, 2_000_000, "memory"),
+    "memory-s16": Task("xminigrid:MiniGrid-MemoryS16", None, 3_000_000, "window"),
+    "memory-s64": Task("xminigrid:MiniGrid-MemoryS64", 400, 3_000_000, "window"),
+    "memory-chain": Task("gymnax:MemoryChain-bsuite", None, 1_000_000, "memory", {"memory_length": 30}),
+    "blind-cartpole": Task(f"{HIDING}:cartpole", None, 1_000_000, "memory"),
+    "blind-pendulum": Task(f"{HIDING}:pendulum", None, 1_000_000, "memory"),
+    "repeat-first": Task(f"{HIDING}:Repeat", None, 1_000_000, "memory"),
+    "repeat-previous": Task(f"{HIDING}:Repeat", None, 1_000_000, "memory", {"lag": 3}),
+    "microgrid": Task("microgrid", None, 2_000_000, "memory", episodes=100_000),
+    **{f"{name}-recurrent": TASKS[name] for name in ("blocked-unlock-pickup", "lost-sales", "dispatch")},
+}
+TASKS |= {label: task._replace(recurrent=True) for label, task in MEMORY_TASKS.items()}
 ROBOTS, ONE_GOAL = "gymnasium:gymnasium_robotics:", {"continuing_task": False}
 ON_THE_HOST = {
     **{

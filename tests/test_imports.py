@@ -8,7 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "rvfs_jax"
 LINES = [
     "pytrees programs reaching backend compiling callbacks scores ledger actions protocol",
-    "checks rules features encoding networks neighbours members stages history",
+    "checks rules features encoding networks neighbours members stages history windows",
     "kernels values policies",
     "learners",
     "driver",

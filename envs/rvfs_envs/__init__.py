@@ -9,6 +9,7 @@ from rvfs_envs.adapters.navix import NavixAdapter
 from rvfs_envs.adapters.pgx import PgxAdapter
 from rvfs_envs.adapters.xminigrid import XMiniGridAdapter
 from rvfs_envs.exact import Solution
+from rvfs_envs.history import with_history
 from rvfs_envs.registry import Description, describe, make
 from rvfs_envs.tabular import Tabular
 
@@ -26,4 +27,5 @@ __all__ = [
     "XMiniGridAdapter",
     "describe",
     "make",
+    "with_history",
 ]

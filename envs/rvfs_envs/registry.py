@@ -18,11 +18,13 @@ from rvfs_envs.knapsack import knapsack
 from rvfs_envs.lock import lock
 from rvfs_envs.lost_sales import lost_sales
 from rvfs_envs.maze import maze
+from rvfs_envs.microgrid import microgrid
 from rvfs_envs.put import put
 from rvfs_envs.raft import raft
 from rvfs_envs.random_mdp import low_rank_mdp, random_mdp
 from rvfs_envs.replenish import replenish
 from rvfs_envs.rooms import rooms
+from rvfs_envs.t_maze import t_maze
 from rvfs_envs.walkers import walkers
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -34,6 +36,8 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "walkers": walkers,
     "rooms": rooms,
     "raft": raft,
+    "t-maze": t_maze,
+    "microgrid": microgrid,
     "lost-sales": lost_sales,
     "put": put,
     "knapsack": knapsack,

@@ -167,6 +167,10 @@ class Actions(abc.ABC):
     def sample_of(self, action: Array, bounds: Bounds | None) -> Array:
         return action
 
+    def encoded(self, sample: Array) -> Array:
+        """`[outputs]` floats, as a network reads an action that was taken."""
+        return self.chosen(sample).astype(jnp.float32)
+
     # An actor's distribution
 
     @property

@@ -95,6 +95,9 @@ class Real(Actions):
         low, high = _given(bounds)
         return 2 * (action - low) / jnp.where(high > low, high - low, 1) - 1
 
+    def encoded(self, sample: Array) -> Array:
+        return jnp.nan_to_num(sample).clip(-1, 1).ravel().astype(jnp.float32)
+
     @property
     def outputs(self) -> int:
         """The means. The deviations do not depend on the state."""

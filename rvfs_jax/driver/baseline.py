@@ -65,7 +65,8 @@ def _first_breach(key: Array, sim: Simulator, policy: Any) -> Array:
 
 def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
     """A rule or a trained policy, as a policy whose first actions are legal. It takes no step."""
-    if getattr(baseline, "uses_simulator", False) or inspect.isclass(baseline) or not callable(baseline):
+    can_act = (callable(baseline) and not inspect.isclass(baseline)) or hasattr(baseline, "initial_carry")
+    if getattr(baseline, "uses_simulator", False) or not can_act:
         raise ValueError(
             "baseline must be a function (observation, layer, legal=None) or a trained policy, not "
             f"{baseline!r:.80}. For a stored one, pass rvfs.load(path)."
@@ -73,7 +74,7 @@ def checked(key: Array, sim: Simulator, baseline: Any) -> Any:
     if hasattr(baseline, "for_episode"):
         raise ValueError("baseline is a mixture, which has no action of its own. Pass result.best_policy.")
     check_playable(sim, baseline, "baseline")
-    policy = as_deployable(key, sim, baseline, "baseline")
+    policy = as_deployable(key, sim.without_history(), baseline, "baseline")
     with tracing("baseline", takes="observation"):
         breach = _first_breach(key, sim, policy)
     sim.own_actions.refuse(breach, "baseline")

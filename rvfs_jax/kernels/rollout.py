@@ -18,7 +18,7 @@ from rvfs_jax.kernels.extremes import Extremes, forgiven
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays
 from rvfs_jax.pytrees import Bundle, PyTree, put, repeat, select, take
-from rvfs_jax.rules import ask
+from rvfs_jax.rules import ask_with, settled
 
 BLOCKS = 12
 """With no end, the equal parts of a run, after its first quarter, whose mean rewards are kept."""
@@ -41,6 +41,7 @@ class Episodes(NamedTuple):
     residues: Array  # [B] float32: what rounding took from each return
     layers: Array  # []: the layer reached, at a cost of B steps for each; less than H if all ended early
     last: State  # [B, ...]
+    carries: PyTree  # [B, ...]: the policy's, before it reads those
     kept: Trajectory  # [H, kept, ...], with no observations
     breach: Array  # [] int32, the worst choice in a live state: see `Actions.breach`
     fault: tuple[Array, Array, Array]  # the first one's code, layer and glimpse
@@ -68,12 +69,26 @@ def act(
     `member` is the key by which a mixture picks one.
     """
     policy = policy.for_episode(member) if hasattr(policy, "for_episode") else policy
-    if getattr(policy, "uses_simulator", False):
-        return carry, sim.index_of(policy(key, sim.unpack(state), layer))
+    if not getattr(policy, "uses_simulator", False):
+        return step_on(sim, policy, carry, sim.observe(state), layer, sim.mask(state))
     if hasattr(policy, "initial_carry"):
-        carry, action = policy.step(carry, sim.observe(state), layer, sim.mask(state))
+        carry, action = policy.step(key, carry, sim.unpack(state), layer)
     else:
-        action = ask(policy, sim.observe(state), layer, sim.mask(state))
+        action = policy(key, sim.unpack(state), layer)
+    return carry, sim.index_of(action)
+
+
+def seen_by(sim: Simulator, policy: Any, observation: Observation) -> Observation:
+    """A trained policy of another window, or of none, gets the present observation alone."""
+    window = getattr(policy, "history_window", sim.history_window)
+    return observation["now"] if sim.history_window not in (0, window) else observation
+
+
+def step_on(
+    sim: Simulator, policy: Any, carry: PyTree, observation: Observation, layer: Array, mask: Any
+) -> tuple[PyTree, Array]:
+    """`act`, for a policy or a rule that needs only the simulator's observation."""
+    carry, action = ask_with(policy, carry, seen_by(sim, policy, observation), layer, mask)
     return carry, sim.index_of(action, by_value=not hasattr(policy, "points"))
 
 
@@ -88,7 +103,6 @@ class _Playing(NamedTuple):
 
     episodes: Episodes
     live: Array  # [B]
-    carries: PyTree  # [B, ...]: the policy's
     origin: Array | None  # [B, n], with no end: the first readings
 
 
@@ -108,11 +122,13 @@ def unroll(
     stops_early: bool = True,
     discount: ArrayLike | None = None,
     until_met: bool = False,
+    carries: PyTree = None,
 ) -> Episodes:
     """Play on from `[B]` states, between two layers. Rows of one stream draw on common random numbers.
 
     Where the task has no end, a run that meets a terminal state goes on from a fresh start. With a
-    `discount`, returns are discounted sums, whether or not the task has an end.
+    `discount`, returns are discounted sums, whether or not the task has an end. `carries [B]` are
+    the policy's, if it does not begin there.
     """
     _, choosing, moving, planning, starting = forks(key, 5)  # The move is apart, so no planner sees its key.
     members = fork(choosing, streams)
@@ -123,7 +139,14 @@ def unroll(
     def readings(observation: Observation, reward: Array) -> Array:
         return jnp.append(flatten(observation, sketch=True), reward)
 
-    fresh_carries = repeat(as_arrays(initial_carry(policy)), batch)
+    fresh = initial_carry(policy)
+    if jax.tree.leaves(fresh):
+        stepped, _ = jax.eval_shape(lambda: act(key, key, sim, policy, fresh, take(states, 0), first))
+        fresh = settled(fresh, stepped)
+    fresh_carries = repeat(fresh, batch)
+    if carries is None:
+        carries = fresh_carries
+    carries = jax.vmap(lambda x: settled(x, fresh), axis_size=batch)(carries)
 
     def step(now: _Playing) -> _Playing:
         done = now.episodes
@@ -136,7 +159,7 @@ def unroll(
             return carry, action, sim.actions.breach(action, sim.legal(state), sim.bounds)
 
         keys = fork(fork(planning, h), streams)
-        carries, actions, breaches = sim.map(choose, keys, members, now.carries, done.last)
+        carries, actions, breaches = sim.map(choose, keys, members, done.carries, done.last)
         moved, blowups = forgiven(draw_shared(fork(moving, h), sim, done.last, actions, streams))
         extremes = done.extremes and done.extremes.joined(
             Extremes.of(fork(moving, h), done.last, actions, streams, moved.reward, live)
@@ -176,6 +199,7 @@ def unroll(
             residues,
             h + 1,
             after,
+            carries,
             rows,
             breach,
             fault,
@@ -184,7 +208,7 @@ def unroll(
             done.blowups + blowups,
             extremes,
         )
-        return _Playing(done, moved.live | sim.endless, carries, origin)
+        return _Playing(done, moved.live | sim.endless, origin)
 
     zeros = jnp.zeros(batch, jnp.float32)
     none = jnp.int32(0)
@@ -195,15 +219,15 @@ def unroll(
     rows = repeat(take(row, slice(kept)), sim.horizon)
     blocks = repeat(zeros, BLOCKS) if long_run else None
     blank = Episodes(
-        zeros, zeros, first, states, rows, none, fault, travel, blocks, none, Extremes.none(key, sim)
+        zeros, zeros, first, states, carries, rows, none, fault, travel, blocks, none, Extremes.none(key, sim)
     )
 
     def goes_on(now: _Playing) -> Array:
         # Under `vmap`, a loop that ends alike for all is far cheaper.
         going = (now.episodes.layers < until) & (now.live.any() if stops_early else True)
-        return going & ~have_met((now.episodes.last, now.carries)) if until_met else going
+        return going & ~have_met((now.episodes.last, now.episodes.carries)) if until_met else going
 
-    start = _Playing(blank, jax.vmap(sim.live)(states), fresh_carries, origin)
+    start = _Playing(blank, jax.vmap(sim.live)(states), origin)
     return jax.lax.while_loop(goes_on, step, start).episodes
 
 
@@ -214,16 +238,19 @@ def rollout(
     state: State | None = None,
     layer: ArrayLike = 0,
     steps: int = 1000,
+    carry: PyTree = None,
 ) -> Trajectory:
     """Run one episode: `a_h = policy(x_h, h)`, `(x_{h+1}, r_h) ~ T(. | x_h, a_h)` for `h = layer .. H-1`.
 
     Args:
         key: the random key.
         env: the environment.
-        policy: a function `(obs, layer, legal)`, a mixture or a planner.
+        policy: a function `(obs, layer, legal)`, an object with `initial_carry` and `step`, a
+            mixture or a planner.
         state: where to start; by default a fresh start state.
         layer: the layer of `state`. It may be traced.
         steps: `H`, if the task has no end.
+        carry: what a policy with memory holds at `state`; by default its `initial_carry()`.
 
     Returns:
         A `Trajectory` of `H` rows, whose return is `rewards.sum()`. The call costs `H - layer` simulator
@@ -239,7 +266,11 @@ def rollout(
     sim = dataclasses.replace(Simulator.of(env).lasting(steps), mesh=None)
     starting, playing = forks(key, 2)
     states = repeat(sim.init(starting) if state is None else as_arrays(state), 1)
-    played = unroll(playing, sim, policy, states, jnp.arange(1), (layer, sim.horizon), 1, stops_early=False)
+    carries = None if carry is None else repeat(as_arrays(carry), 1)
+    layers = layer, sim.horizon
+    played = unroll(
+        playing, sim, policy, states, jnp.arange(1), layers, 1, stops_early=False, carries=carries
+    )
     if not isinstance(played.breach, jax.core.Tracer):
         sim.own_actions.refuse(played.breach, "policy")
     rows = take(played.kept, np.s_[:, 0])
@@ -250,4 +281,4 @@ def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int 
     """Run `batch` fresh episodes side by side until all have ended, and keep the rows of the first `kept`."""
     states = jax.vmap(sim.init)(forks(fork(key, 0), batch))
     played = unroll(key, sim, policy.value, states, jnp.arange(batch), (0, sim.horizon), kept)
-    return played._replace(last=None)
+    return played._replace(last=None, carries=None)

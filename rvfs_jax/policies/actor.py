@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from rvfs_jax import encoding
 from rvfs_jax.actions import Actions, kind_of
-from rvfs_jax.policies import rows, trunk
+from rvfs_jax.policies import memory, rows, trunk
 from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Observation
 
@@ -34,6 +34,7 @@ class Heads(NamedTuple):
     distribution: Array  # see `actions`
     advantages: Array | None  # [flags], in the units of the return
     features: Array  # the last hidden layer, in which the value is linear
+    memory: Array | None = None  # its state, once it has read this step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,21 +51,32 @@ class Actor:
     row_width: int = 0  # of the network that scores each row of the observation; 0 for none
     advantages: bool = False  # it has a head for them
     network: nn.Module | None = None  # the user's own
+    memory_width: int = 0  # 0 for no memory
 
     @property
     def kind(self) -> Actions:
         return kind_of(self.num_actions, self.shape)
 
+    def initial_carry(self) -> Array | None:
+        """See `memory`. None if it has none."""
+        return memory.blank(self.memory_width, self.kind) if self.memory_width else None
+
+    def next_carry(self, state: Array | None, sample: Array) -> Array | None:
+        """From `Heads.memory`, and the sample whose action was then taken."""
+        return None if state is None else memory.carry_of(state, self.kind, sample)
+
     def _inputs(
-        self, params: Params, observation: Observation, layer: Array, legal: Array
+        self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None
     ) -> tuple[Any, ...]:
+        last_action = [] if carry is None else [carry[self.memory_width :]]
         leaves, structure = jax.tree.flatten(observation)
         time = [] if self.horizon is None else [encoding.encode_layer(layer, self.horizon)]
         if self.network is not None:
-            return jax.tree.unflatten(structure, map(encoding.scaled, params["scales"], leaves)), time, None
+            scaled = jax.tree.unflatten(structure, map(encoding.scaled, params["scales"], leaves))
+            return scaled, [*time, *last_action], None
         encoded = list(map(encoding.encode, params["scales"], leaves))
         rank = functools.partial(encoding.ranks, ramp=params.get("ramp"))
-        inputs = [*encoded, *time, *map(rank, params["knots"], params["scales"], leaves)]
+        inputs = [*encoded, *time, *map(rank, params["knots"], params["scales"], leaves), *last_action]
         if not self.row_width:
             return None, inputs, None
         count = rows.count(self.kind)
@@ -74,10 +86,12 @@ class Actor:
         open_ = legal if kind.single else jnp.ones(count, bool)
         return None, inputs, (rows.features(params["columns"], leaves, kind, legal), open_, context)
 
-    def _network(self) -> nn.Module:
-        return _Network(
-            self.hidden, self.kind.outputs, self.row_width, self.advantages, self.kind.real, self.network
-        )
+    def _encoder(self) -> nn.Module:
+        return _Encoder(self.hidden, self.row_width, self.network)
+
+    def _readout(self) -> nn.Module:
+        has_layer = self.network is None or self.memory_width > 0
+        return _Readout(self.hidden * has_layer, self.kind.outputs, self.advantages, self.kind.real)
 
     def init(self, key: Array, observation: Observation, discount: ArrayLike) -> Params:
         """Parameters under which play is uniform and every value is 0. `observation` gives the shapes."""
@@ -93,11 +107,16 @@ class Actor:
             params["ramp"] = jnp.float32(_RAMP)
         if self.row_width:
             params["columns"] = encoding.blank_scales(rows.table(leaves, rows.count(self.kind))[0])
-        inputs = self._inputs(params, observation, jnp.int32(0), self.kind.joined(None))
-        variables = self._network().init(key, *inputs)
+        carry = self.initial_carry()
+        inputs = self._inputs(params, observation, jnp.int32(0), self.kind.joined(None), carry)
+        encoded, variables = self._encoder().init_with_output(key, *inputs)
         if kept := sorted(set(variables) - {"params"}):
             raise ValueError(f"network keeps {kept[0]}, but may have only parameters. Use LayerNorm, say.")
-        return params | {"weights": variables["params"]}
+        state = None if carry is None else carry[: self.memory_width]
+        weights = {**variables["params"], **self._readout().init(key, encoded, state)["params"]}
+        if self.memory_width:
+            weights["memory"] = memory.init(key, self.hidden, self.memory_width, self.horizon)
+        return params | {"weights": weights}
 
     def follow(self, params: Params, observations: Observation, rate: Array) -> Params:
         """Move the scales of the inputs by `rate` toward those of a batch."""
@@ -117,10 +136,38 @@ class Actor:
             params["discount"], 0 * layer if self.horizon is None else self.horizon - layer
         )
 
-    def heads(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Heads:
-        found: Any = self._network().apply(
-            {"params": params["weights"]}, *self._inputs(params, observation, layer, legal)
-        )
+    def heads(
+        self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None = None
+    ) -> Heads:
+        encoded = self._encode(params, observation, layer, legal, carry)
+        state = None if carry is None else memory.step(params["weights"]["memory"], carry, encoded.features)
+        return self._read_out(params, encoded, state, layer, legal)
+
+    def along(
+        self,
+        params: Params,
+        observation: Observation,
+        layer: Array,
+        legal: Array,
+        carry: Array,
+        follows: Array,
+    ) -> Heads:
+        """`heads` of `[T * B]` steps, which are `follows [T, B]` sequences: see `memory.unroll`."""
+        encoded = jax.vmap(self._encode, (None, 0, 0, 0, 0))(params, observation, layer, legal, carry)
+        carries, inputs = (x.reshape(*follows.shape, -1) for x in (carry, encoded.features))
+        states = jax.lax.collapse(memory.unroll(params["weights"]["memory"], carries, inputs, follows), 0, 2)
+        return jax.vmap(self._read_out, (None, 0, 0, 0, 0))(params, encoded, states, layer, legal)
+
+    def _encode(
+        self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None
+    ) -> Any:
+        inputs = self._inputs(params, observation, layer, legal, carry)
+        return self._encoder().apply({"params": params["weights"]}, *inputs)
+
+    def _read_out(
+        self, params: Params, encoded: _Encoded, state: Array | None, layer: Array, legal: Array
+    ) -> Heads:
+        found: Any = self._readout().apply({"params": params["weights"]}, encoded, state)
         value, scores, advantages, features = found
         units = params["units"]
         kind = self.kind
@@ -129,15 +176,14 @@ class Actor:
         if advantages is not None:
             usual = kind.by_part(jax.lax.stop_gradient(jnp.exp(distribution)) * advantages, 0).sum(1)
             advantages = units["value"] * (advantages - usual[kind.owners])
-        return Heads(value, distribution, advantages, features)
-
-    def value(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
-        return self.heads(params, observation, layer, legal).value
+        return Heads(value, distribution, advantages, features, state)
 
     def action_values(
-        self, params: Params, observation: Observation, layer: Array, legal: Array
+        self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None = None
     ) -> Array | None:
-        value, distribution, advantages, _ = self.heads(params, observation, layer, legal)
+        heads = self.heads(params, observation, layer, legal, carry)
+        distribution = heads.distribution
+        advantages = heads.advantages
         if advantages is None:
             return None
         # An action that the actor has given up is no longer measured, and was given up for being worse.
@@ -149,14 +195,22 @@ class Actor:
             usual + _SELDOM * params["units"]["value"] * jnp.tanh(distribution),
             jnp.inf,
         )
-        return value + jnp.minimum(advantages, ceiling)
+        return heads.value + jnp.minimum(advantages, ceiling)
 
     def discount(self, params: Params) -> Array:
         return params["discount"]
 
-    def sample(self, params: Params, observation: Observation, layer: Array, legal: Array) -> Array:
-        """The executable policy's draw."""
-        distribution = self.heads(params, observation, layer, legal).distribution
+    def step(
+        self, params: Params, carry: Array | None, observation: Observation, layer: Array, legal: Array
+    ) -> tuple[Array | None, Array]:
+        """The next carry, and the executable policy's draw."""
+        heads = self.heads(params, observation, layer, legal, carry)
+        sample = self._draw(params, heads.distribution, observation, layer, legal)
+        return self.next_carry(heads.memory, sample), sample
+
+    def _draw(
+        self, params: Params, distribution: Array, observation: Observation, layer: Array, legal: Array
+    ) -> Array:
         kind = self.kind
         if "ramp" in params:
             readings = map(encoding.scaled, params["scales"], jax.tree.leaves(observation))
@@ -178,23 +232,20 @@ class Actor:
         return f"The policy takes its actor's {self.kind.mode_name} action."
 
 
-class _Network(nn.Module):
-    """A torso, and last layers that start at 0: a value, the actions' scores and their advantages."""
+class _Encoded(NamedTuple):
+    features: Array
+    rows: tuple[Array, Array] | None  # the features of each row of a set, and their summary
+
+
+class _Encoder(nn.Module):
+    """All up to the first hidden layer. It shares one dict of weights with `_Readout`."""
 
     hidden: int
-    scores: int
     row_width: int
-    advantages: bool
-    real: bool
     network: nn.Module | None
 
     @nn.compact
-    def __call__(
-        self, own: Observation, inputs: list[Array], table: Any
-    ) -> tuple[Array, Array, Array | None, Array]:
-        def last(name: str, size: int, x: Array) -> Array:
-            return nn.Dense(size, kernel_init=nn.initializers.zeros, name=name)(x)
-
+    def __call__(self, own: Observation, inputs: list[Array], table: Any) -> _Encoded:
         if self.network is not None:
             try:
                 found = self.network(own)
@@ -210,9 +261,28 @@ class _Network(nn.Module):
                     "given one observation, with no batch axis: flatten its result with reshape(-1)."
                 )
             inputs = [found, *inputs]
-        x = trunk.torso(inputs, self.hidden, 2 if self.network is None else 1)
-        if table is not None:
-            each, summary = rows.Rows(self.row_width, name="rows")(*table)
+        features = trunk.torso(inputs, self.hidden, 1)
+        return _Encoded(features, None if table is None else rows.Rows(self.row_width, name="rows")(*table))
+
+
+class _Readout(nn.Module):
+    """A second hidden layer, and last layers that start at 0: a value, the actions' scores and advantages."""
+
+    hidden: int  # 0 for no such layer
+    scores: int
+    advantages: bool
+    real: bool
+
+    @nn.compact
+    def __call__(self, encoded: _Encoded, state: Array | None) -> tuple[Array, Array, Array | None, Array]:
+        def last(name: str, size: int, x: Array) -> Array:
+            return nn.Dense(size, kernel_init=nn.initializers.zeros, name=name)(x)
+
+        x = encoded.features if state is None else jnp.concatenate([encoded.features, state])
+        if self.hidden:
+            x = trunk.hidden_layer(x, self.hidden, 1)
+        if encoded.rows is not None:
+            each, summary = encoded.rows
             x = jnp.concatenate([x, summary])
         raw = last("heads", 1 + self.scores, x)
         # Advantages are read off the features, and do not shape them.
@@ -221,7 +291,7 @@ class _Network(nn.Module):
         advantages = (
             last("advantage_heads", self.scores, jax.lax.stop_gradient(x)) if self.advantages else None
         )
-        if table is not None:
+        if encoded.rows is not None:
             scores += last("row_heads", self.scores // len(each), each).ravel()
             if advantages is not None:
                 advantages += last(

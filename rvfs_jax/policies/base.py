@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvfs_jax import rules
+from rvfs_jax import rules, windows
 from rvfs_jax.actions import Actions, kind_of
 from rvfs_jax.checks import check_within
 from rvfs_jax.features import fitted_to
 from rvfs_jax.kernels.backup import greedy
-from rvfs_jax.policies import inputs
+from rvfs_jax.policies import inputs, memory
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
-from rvfs_jax.protocol import Observation, Simulator
+from rvfs_jax.policies.inputs import Spec
+from rvfs_jax.protocol import Observation, Simulator, as_arrays
 from rvfs_jax.pytrees import Bundle, PyTree, T, take, to_device
 
 MOST_TEMPERATURE = 100.0
@@ -55,10 +56,6 @@ class PolicyClass(Protocol):
         """`[A]` from `[d]`. The policy takes the legal action of highest score."""
 
 
-Spec = tuple[tuple[tuple[int, ...], str], ...]
-"""The shape and dtype of each leaf of an observation."""
-
-
 _BATCH = (
     "This is a batch of policies, as jax.vmap makes. Call it under jax.vmap too, or pick one with "
     "jax.tree.map(lambda x: x[0], policy)."
@@ -88,6 +85,9 @@ def class_for(key: Array, sim: Simulator, family: T) -> T:
 class Policy:
     """An executable policy: `policy(obs, layer, legal=None)` is an action. It is a pytree.
 
+    Any policy can be called as `carry, action = policy.step(carry, obs, layer, legal=None)`, from
+    `carry = policy.initial_carry()`. One with memory must be.
+
     For a task with no end, leave `layer` out. `legal` is needed if the task has a mask, and has one
     for each part of an action.
     Where the environment has `action_points`, as an adapter with `bins` does, it gives that action's point.
@@ -105,6 +105,7 @@ class Policy:
     names: inputs.Names | None = dataclasses.field(default=None, metadata={"static": True})
     bounds: tuple[Array, Array] | None = None  # of real actions
     masked: bool = dataclasses.field(default=False, metadata={"static": True})  # so it must be given `legal`
+    history_window: int = dataclasses.field(default=0, metadata={"static": True})  # `spec` is then a window's
 
     @property
     def kind(self) -> Actions:
@@ -112,7 +113,10 @@ class Policy:
 
     def acting_in(self, sim: Simulator) -> Policy:
         """This policy, reading observations and giving actions as the simulator's own code does."""
-        names = inputs.names_of(observation_shapes(jax.random.key(0), sim.for_users()))
+        sim = sim if self.history_window else sim.without_history()
+        names = self.names
+        if self.history_window == sim.history_window:
+            names = inputs.names_of(observation_shapes(jax.random.key(0), sim.for_users()))
         reads_mask = getattr(getattr(self.family.value, "function", None), "reads_mask", True)
         return dataclasses.replace(
             self, points=sim.action_points, names=names, masked=sim.is_masked and reads_mask
@@ -122,20 +126,87 @@ class Policy:
     def of(key: Array, sim: Simulator, family: Any, params: PyTree) -> Policy:
         """The policy for `sim` with these parameters, stacked by layer. `key` is read for its type."""
         sizes = None if sim.endless else sim.horizon, sim.own_actions.num_actions
-        return Policy(
+        policy = Policy(
             Bundle(family), to_device(params), *sizes, observation_spec(key, sim), bounds=sim.bounds
         )
+        if not sim.history_window:
+            return policy
+        names = inputs.names_of(observation_shapes(key, sim))
+        return dataclasses.replace(policy, names=names, history_window=sim.history_window)
 
-    def __call__(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Array:
+    @property
+    def has_memory(self) -> bool:
+        """Whether it has a carry other than `()`."""
+        return bool(self.history_window) or self._remembers
+
+    @property
+    def _remembers(self) -> bool:
+        """Whether its network or its rule does, beside any window."""
+        family = self.family.value
+        return family.has_carry if isinstance(family, Rule) else bool(getattr(family, "memory_width", 0))
+
+    @property
+    def own_spec(self) -> Spec:
+        """That of one observation, where `spec` may be a window's."""
+        if not self.history_window:
+            return self.spec
+        assert self.names is not None
+        return tuple(leaf for leaf, name in zip(self.spec, self.names, strict=True) if name[0] == "now")
+
+    @property
+    def own_names(self) -> inputs.Names | None:
+        if not self.history_window or self.names is None:
+            return self.names
+        return tuple(name[1:] for name in self.names if name[0] == "now")
+
+    def initial_carry(self) -> PyTree:
+        """What it holds as an episode begins: `()` if it has no memory, and zeros if it was learnt."""
+        own = self.family.value.initial_carry() if self._remembers else ()
+        if not self.history_window:
+            return own
+        leaves = [jax.ShapeDtypeStruct(x, jax.dtypes.canonicalize_dtype(t)) for x, t in self.own_spec]
+        return windows.blank(leaves, self.kind, self.history_window), own
+
+    def step(
+        self, carry: PyTree, obs: Observation, layer: ArrayLike | None = None, legal: Any = None
+    ) -> tuple[PyTree, Array]:
+        """The carry for the episode's next step, and the action."""
         if self.masked and legal is None:
             raise ValueError(
                 "This policy's task has a mask, and without it the policy would take illegal actions. Pass "
                 "legal=env.legal_actions(state)."
             )
-        action, number = self._act(obs, *self._checked(obs, layer, legal))
+        carry, action, number = self._act(carry, obs, *self._checked(obs, layer, legal))
         if number is not None and not isinstance(number, jax.core.Tracer):
             self.kind.refuse(self.kind.breach(number, self.kind.joined(None), None), "The rule")
+        return carry, action
+
+    def __call__(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Array:
+        _, action = self.step(self._no_carry(obs), obs, layer, legal)
         return action
+
+    def _no_carry(self, obs: Observation) -> PyTree:
+        """What stands for the carry where the caller gave none."""
+        if self._remembers or (self.history_window and not windows.is_window(obs)):
+            raise ValueError(f"This policy has memory, so it needs its carry. {self._right_call}")
+        return self.initial_carry()
+
+    @property
+    def _right_call(self) -> str:
+        arguments = "carry, observation" + ", layer" * bool(self.horizon) + ", legal=legal" * self.masked
+        return (
+            "Begin each episode with carry = policy.initial_carry(), and at each step call "
+            f"carry, action = policy.step({arguments})."
+        )
+
+    def overruled(self, carry: PyTree, action: Array) -> PyTree:
+        """The carry from `step`, had it chosen `action`, in the form that a simulator takes."""
+        kind = self.kind
+        sample = kind.sample_of(action, self.bounds)
+        past, own = carry if self.history_window else (None, carry)
+        if self._remembers and isinstance(family := self.family.value, Actor):
+            own = memory.carry_of(own[: family.memory_width], kind, sample)
+        return own if past is None else (windows.overruled(past, kind, sample), own)
 
     def with_temperature(self, temperature: ArrayLike) -> Policy:
         """This policy with other noise: 0 gives the likeliest action or the mean, and 1 is as in training.
@@ -151,16 +222,20 @@ class Policy:
         filled = jnp.full_like(self.params["dither"], temperature, jnp.float32)
         return dataclasses.replace(self, params=self.params | {"dither": filled})
 
-    def action_values(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Any:
+    def action_values(
+        self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None, carry: PyTree = None
+    ) -> Any:
         """What each action is thought to return, and `-inf` if it is illegal. It is an estimate, no evidence.
 
         For an action with parts it is a tuple: the value of each choice of each part. A stream's values are
         under its discount, and with no end they are relative: only their differences mean anything.
+        A policy with memory needs the `carry` that its `step` would be given.
 
         Raises:
             ValueError: if the policy has none, as a cloned one, a rule and one of real actions do not.
         """
-        if (values := self.values_of(obs, *self._checked(obs, layer, legal))) is None:
+        carry = self._no_carry(obs) if carry is None else carry
+        if (values := self.values_of(carry, obs, *self._checked(obs, layer, legal))) is None:
             raise ValueError(
                 f"{self!r} has no action values. Those of the stream have them, unless actions are real, and "
                 "so do those of the sweep's default class. To plan, use rvfs.lookahead."
@@ -171,51 +246,63 @@ class Policy:
         inputs.check_values(obs, layer, legal, self.horizon, self.kind)
         return 0 if layer is None else layer, self.kind.joined(legal)
 
-    def _read(self, obs: Observation, layer: Array) -> tuple[Observation, Array]:
-        leaves, structure = jax.tree.flatten(inputs.arranged(obs, self.names))
-        shapes = [leaf.shape for leaf in leaves]
-        expected = [shape for shape, _ in self.spec]
-        if shapes != expected:
-            raise ValueError(
-                f"This policy takes one observation with leaves of shape {expected}, not {shapes}. "
-                "Pass what env.observe returns, and use jax.vmap for a batch."
-            )
-        if isinstance(self.family.value, Actor | ActionValues) and jnp.ndim(self.params["dither"]):
+    def _read(self, carry: PyTree, obs: Observation, layer: Array) -> tuple[PyTree, Observation, Array]:
+        """The network's or the rule's own carry, what it sees, and the layer."""
+        family = self.family.value
+        inputs.check_carry(carry, self.initial_carry(), not isinstance(family, Rule), self._right_call)
+        past, own = carry if self.history_window else (None, carry)
+        if past is None or windows.is_window(obs):
+            obs = inputs.conformed(obs, self.names, self.spec)
+        else:
+            obs = windows.view(past, inputs.conformed(obs, self.own_names, self.own_spec))
+        if isinstance(family, Actor | ActionValues) and jnp.ndim(self.params["dither"]):
             raise ValueError(_BATCH)
-        leaves = [
-            x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, self.spec, strict=True)
-        ]
-        if not isinstance(self.family.value, Rule) or self.horizon:
+        if not isinstance(family, Rule) or self.horizon:
             layer = jnp.clip(layer, 0, (self.horizon or 1) - 1)
-        return jax.tree.unflatten(structure, leaves), layer.astype(jnp.int32)
+        if isinstance(family, Actor):
+            own = own.astype(jnp.float32) if self._remembers else None
+        return own, obs, layer.astype(jnp.int32)
 
     @jax.jit
-    def _act(self, obs: Observation, layer: Array, legal: Array) -> tuple[Array, Array | None]:
-        """The action; and if it is a rule's choice, its number, which may be out of range."""
-        obs, layer = self._read(obs, layer)
+    def _act(
+        self, carry: PyTree, obs: Observation, layer: Array, legal: Array
+    ) -> tuple[PyTree, Array, Array | None]:
+        """The next carry, the action, and if that is a rule's choice its number, which may be out of range."""
+        own, obs, layer = self._read(carry, obs, layer)
+        kind = self.kind
+        number = None
+        if isinstance(family := self.family.value, Rule):
+            own, given = family.call(kind, self.params, own, obs, layer, legal)
+            action = kind.read(given, self.points, by_value=True)
+            number = None if kind.real else action
+        else:
+            with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
+                own, action = self._choose(own, obs, layer, legal)
+        if self.history_window:
+            own = windows.after(obs, kind, kind.sample_of(action, self.bounds)), own
+        return own, kind.point(action, self.points), number
+
+    def _choose(self, own: PyTree, obs: Observation, layer: Array, legal: Array) -> tuple[PyTree, Array]:
         family = self.family.value
         kind = self.kind
-        if isinstance(family, Rule):
-            action = kind.read(family.call(kind, self.params, obs, layer, legal), self.points, by_value=True)
-            return kind.point(action, self.points), None if kind.real else action
-        with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
-            if isinstance(family, Actor | ActionValues):
-                action = kind.action_of(family.sample(self.params, obs, layer, legal), self.bounds)
-            elif kind.single:
-                action = greedy(self._scores(obs, layer), legal)
-            else:
-                action = jnp.asarray(kind.listing())[
-                    greedy(self._scores(obs, layer), kind.listed_mask(legal))
-                ]
-        return kind.point(action, self.points), None
+        if isinstance(family, Actor):
+            own, sample = family.step(self.params, own, obs, layer, legal)
+            return () if own is None else own, kind.action_of(sample, self.bounds)
+        if isinstance(family, ActionValues):
+            return (), family.sample(self.params, obs, layer, legal)
+        if kind.single:
+            return (), greedy(self._scores(obs, layer), legal)
+        return (), jnp.asarray(kind.listing())[greedy(self._scores(obs, layer), kind.listed_mask(legal))]
 
     @jax.jit
-    def values_of(self, obs: Observation, layer: Array, legal: Array) -> Array | None:
+    def values_of(self, carry: PyTree, obs: Observation, layer: Array, legal: Array) -> Array | None:
         """`action_values` for a mask that is one vector; None if there are none."""
-        obs, layer = self._read(obs, layer)
+        own, obs, layer = self._read(carry, obs, layer)
         family = self.family.value
         kind = self.kind
-        if isinstance(family, Actor | ActionValues):
+        if isinstance(family, Actor):
+            values = family.action_values(self.params, obs, layer, legal, own)
+        elif isinstance(family, ActionValues):
             values = family.action_values(self.params, obs, layer, legal)
         elif hasattr(family, "action_values"):
             values = family.action_values(take(self.params, layer), family.features(obs))
@@ -226,11 +313,12 @@ class Policy:
             values = None
         return None if values is None else jnp.where(legal, values, -jnp.inf)
 
-    def value_of(self, obs: Observation, layer: Array, legal: Array) -> Array | None:
+    def value_of(self, carry: PyTree, obs: Observation, layer: Array, legal: Array) -> Array | None:
         """The estimate of the return from here; None if there is none."""
         if isinstance(family := self.family.value, Actor):
-            return family.value(self.params, *self._read(obs, layer), legal)
-        values = self.values_of(obs, layer, legal)
+            own, obs, layer = self._read(carry, obs, layer)
+            return family.heads(self.params, obs, layer, legal, own).value
+        values = self.values_of(carry, obs, layer, legal)
         return None if values is None else jnp.where(jnp.isfinite(values.max()), values.max(), 0)
 
     def _scores(self, obs: Observation, layer: Array) -> Array:
@@ -260,14 +348,27 @@ class Rule:
     function: Any  # `rules.Frozen`, but in one that has been loaded
     keywords: tuple[tuple[str, Any], ...] = ()  # those that are no arrays
 
-    def call(self, kind: Actions, params: PyTree, obs: Observation, layer: Array, legal: Array) -> Array:
+    @property
+    def has_carry(self) -> bool:
+        function = self.function
+        return function.has_carry if isinstance(function, rules.Frozen) else rules.has_carry(function)
+
+    def initial_carry(self) -> PyTree:
         if isinstance(self.function, rules.Frozen):
-            return self.function(params, obs, layer, legal)
-        bound = params if isinstance(params, dict) else {"args": params, "keywords": {}}
-        function = functools.partial(
-            self.function, *bound["args"], **bound["keywords"], **dict(self.keywords)
-        )
-        return jnp.asarray(rules.ask(function, obs, layer, kind.split(legal)))
+            return jax.tree.map(lambda x: x, self.function.carry)  # A caller may write to its containers.
+        return as_arrays(self.function.initial_carry()) if self.has_carry else ()
+
+    def call(
+        self, kind: Actions, params: PyTree, carry: PyTree, obs: Observation, layer: Array, legal: Array
+    ) -> tuple[PyTree, Array]:
+        function = self.function
+        if isinstance(function, rules.Frozen):
+            return function(params, carry, obs, layer, legal)
+        if not self.has_carry:
+            bound = params if isinstance(params, dict) else {"args": params, "keywords": {}}
+            function = functools.partial(function, *bound["args"], **bound["keywords"], **dict(self.keywords))
+        carry, action = rules.ask_with(function, carry, obs, layer, kind.split(legal))
+        return carry, jnp.asarray(action)
 
 
 @dataclasses.dataclass(frozen=True)

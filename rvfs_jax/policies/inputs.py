@@ -12,6 +12,9 @@ from jax.tree_util import DictKey, GetAttrKey
 from rvfs_jax.actions import Actions
 from rvfs_jax.protocol import Observation
 
+Spec = tuple[tuple[tuple[int, ...], str], ...]
+"""The shape and dtype of each leaf of an observation."""
+
 Names = tuple[tuple[str, ...], ...]
 """The path to each leaf of an observation."""
 
@@ -70,6 +73,28 @@ def arranged(observation: Observation, names: Names | None) -> Observation:
             node = node.setdefault(_step(entry), _InOrder())
         node[_step(path[-1])] = leaf
     return root
+
+
+def conformed(observation: Observation, names: Names | None, spec: Spec) -> Observation:
+    """`arranged`, and in the dtypes of `spec`, whose shapes it must have."""
+    leaves, structure = jax.tree.flatten(arranged(observation, names))
+    shapes = [leaf.shape for leaf in leaves]
+    expected = [shape for shape, _ in spec]
+    if shapes != expected:
+        raise ValueError(
+            f"This policy takes one observation with leaves of shape {expected}, not {shapes}. "
+            "Pass what env.observe returns, and use jax.vmap for a batch."
+        )
+    cast = [x.astype(jax.dtypes.canonicalize_dtype(t)) for x, (_, t) in zip(leaves, spec, strict=True)]
+    return jax.tree.unflatten(structure, cast)
+
+
+def check_carry(carry: Any, first: Any, has_fixed_shapes: bool, remedy: str) -> None:
+    """Raise unless it has the form of the `first`."""
+    given, wanted = (jax.tree.map(jnp.shape, x) for x in (carry, first))
+    is_alike = jax.tree.structure(carry) == jax.tree.structure(first)  # type: ignore[operator]
+    if not is_alike or (has_fixed_shapes and given != wanted):
+        raise ValueError(f"This policy's carry has the shapes {wanted}, not {given}. {remedy}")
 
 
 def _known(x: Any) -> bool:

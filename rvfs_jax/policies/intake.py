@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax import rules
+from rvfs_jax import rules, windows
+from rvfs_jax.checks import tracing
 from rvfs_jax.kernels.rollout import first_action
 from rvfs_jax.policies.base import Policy, Rule, observation_shapes
 from rvfs_jax.programs import SCALARS
-from rvfs_jax.protocol import Simulator
+from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, PyTree
 
 _LAYER = jax.ShapeDtypeStruct((), jnp.int32)
@@ -39,9 +40,20 @@ def _apart(function: Any) -> tuple[Rule, PyTree]:
     return Rule(code, tuple(plain.items())), params
 
 
+def _observation_for(key: Array, sim: Simulator, policy: Policy) -> Observation:
+    """The shapes of what the policy's rule is given."""
+    if policy.history_window == sim.history_window:
+        return observation_shapes(key, sim)
+    own = observation_shapes(key, sim.without_history())
+    if not policy.history_window:
+        return own
+    past = windows.blank(jax.tree.leaves(own), policy.kind, policy.history_window)
+    return jax.eval_shape(windows.view, past, own)
+
+
 def as_policy(key: Array, sim: Simulator, given: Any, name: str = "policy") -> Any:
     """A rule as a `Policy`, which no later change to the rule can alter. Anything else stays as it is."""
-    if any(hasattr(given, x) for x in ("for_episode", "initial_carry")) or _plans(given):
+    if hasattr(given, "for_episode") or _plans(given):
         return given
     if not isinstance(given, Policy):
         given = Policy.of(key, sim, *_apart(given))
@@ -50,9 +62,16 @@ def as_policy(key: Array, sim: Simulator, given: Any, name: str = "policy") -> A
         return given
     kind = sim.own_actions
     legal = jax.ShapeDtypeStruct((kind.flags,), bool)
-    shapes = given.params, observation_shapes(key, sim), _LAYER, legal
+    with tracing(f"{name}'s initial_carry", "episode"):
+        carry = rule.initial_carry()
+    shapes = given.params, carry, _observation_for(key, sim, given), _LAYER, legal
     frozen = rules.Frozen(name, rule.function, functools.partial(rule.call, kind), *shapes)
     return dataclasses.replace(given, family=Bundle(Rule(frozen, rule.keywords))).acting_in(sim)
+
+
+def as_baseline(key: Array, sim: Simulator, given: Any) -> Any:
+    """A baseline is written for the caller's own simulator, so it is shown no window."""
+    return as_policy(key, sim.without_history(), given, "baseline")
 
 
 def as_deployable(key: Array, sim: Simulator, given: Any, name: str) -> Any:
@@ -62,7 +81,7 @@ def as_deployable(key: Array, sim: Simulator, given: Any, name: str) -> Any:
     if sim.endless and isinstance(rule, Rule) and rule.function.reads_layer:
         raise ValueError(
             f"{name} reads the layer, but a policy for a task with no end is deployed without one. Keep its "
-            "clock in the simulator's state, and show it in observe."
+            "clock in a carry, by initial_carry and step, or in the simulator's state and observation."
         )
     return policy
 
@@ -87,8 +106,16 @@ def bundled(key: Array, sim: Simulator, given: Any, name: str = "policy") -> Bun
 
 def check_playable(sim: Simulator, policy: Any, name: str = "policy") -> None:
     """Raise unless this is a policy, a mixture, a planner or a rule that fits the simulator."""
-    if not (callable(policy) or hasattr(policy, "for_episode")):
-        raise ValueError(f"{name} must be a function such as result.policy, not a {type(policy).__name__}.")
+    if hasattr(policy, "initial_carry") and (inspect.isclass(policy) or not hasattr(policy, "step")):
+        raise ValueError(
+            f"To keep state, {name} must be an object, and not its class, with both initial_carry() and "
+            "step(carry, observation, layer, legal=None)."
+        )
+    if not (callable(policy) or hasattr(policy, "for_episode") or rules.has_carry(policy)):
+        raise ValueError(
+            f"{name} must be a function such as result.policy, not a {type(policy).__name__}. To keep state, "
+            "give it initial_carry and step."
+        )
     single = getattr(policy, "members", policy)
     if isinstance(single, Policy) and (
         (single.horizon is not None and (sim.endless or single.horizon < sim.horizon))

@@ -15,13 +15,14 @@ from rvfs_jax.checks import check_key
 from rvfs_jax.features import ratio
 from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.kernels.rollout import first_action, have_met, unroll
+from rvfs_jax.kernels.rollout import act, have_met, initial_carry, seen_by, unroll
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.inputs import check_values
 from rvfs_jax.protocol import Observation, Simulator, State, as_arrays
-from rvfs_jax.pytrees import Bundle, repeat, select
+from rvfs_jax.pytrees import Bundle, PyTree, repeat, select
+from rvfs_jax.rules import settled
 
 _NETWORK_STEPS = 256
 
@@ -47,6 +48,14 @@ _UNSEEN = 3.0
 
 _SURE = 3
 """A lead of this many times its bar is not in doubt for noise, only for the values at which it was cut."""
+
+
+class _Root(NamedTuple):
+    """Where a decision is made."""
+
+    state: State
+    layer: Array
+    carry: PyTree  # the policy's, once it has stepped there
 
 
 class _Trial(NamedTuple):
@@ -119,7 +128,10 @@ class _Rolling(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lookahead:
-    """`planner(key, state, layer)` is an action, for at most `steps` steps. See `rvfs.lookahead`."""
+    """`planner(key, state, layer)` is an action, for at most `steps` steps. See `rvfs.lookahead`.
+
+    For a policy with memory it is `carry, action = planner.step(key, carry, state, layer)`.
+    """
 
     sim: Simulator
     policy: Bundle[Any]
@@ -136,13 +148,31 @@ class Lookahead:
     def __repr__(self) -> str:
         return f"Lookahead({self.policy.value!r}, steps={self.steps})"
 
-    def value(self, observation: Observation, layer: ArrayLike = 0) -> Array:
+    def initial_carry(self) -> PyTree:
+        return initial_carry(self.policy.value)
+
+    def _no_carry(self) -> PyTree:
+        if jax.tree.leaves(carry := self.initial_carry()):
+            raise ValueError(
+                "This planner's policy has memory. Begin each episode with carry = planner.initial_carry(), "
+                "and at each step call carry, action = planner.step(key, carry, state, layer)."
+            )
+        return carry
+
+    def _estimate(self, carry: PyTree, observation: Observation, layer: Array, legal: Array) -> Array | None:
+        if not isinstance(policy := self.policy.value, Policy):
+            return None
+        return policy.value_of(carry, seen_by(self.sim, policy, observation), layer, legal)
+
+    def _overruled(self, carry: PyTree, action: Array) -> PyTree:
+        policy = self.policy.value
+        return policy.overruled(carry, action) if isinstance(policy, Policy) else carry
+
+    def value(self, observation: Observation, layer: ArrayLike = 0, carry: PyTree = None) -> Array:
         """The policy's estimate of the return, which is 0 at `layer = H`. It is no evidence of any."""
         policy = self.policy.value
-        legal = self.sim.actions.joined(None)
-        value = (
-            policy.value_of(observation, jnp.asarray(layer), legal) if isinstance(policy, Policy) else None
-        )
+        carry = self._no_carry() if carry is None else carry
+        value = self._estimate(carry, observation, jnp.asarray(layer), self.sim.actions.joined(None))
         if value is None:
             raise ValueError(f"{policy!r} has no values.")
         return jnp.where((jnp.asarray(layer) < self.sim.horizon) | self.sim.endless, value, 0)
@@ -153,50 +183,56 @@ class Lookahead:
         family = policy.family.value if isinstance(policy, Policy) else None
         return family.discount(policy.params) if isinstance(family, Actor | ActionValues) else 1.0
 
-    def _value(self, state: State, layer: Array) -> Array | None:
+    def _value(self, carry: PyTree, state: State, layer: Array) -> Array | None:
         """The policy's own estimate, if it has one."""
         sim = self.sim
-        policy = self.policy.value
-        if not isinstance(policy, Policy):
-            return None
-        seen = sim.observe(state)
-        legal = sim.legal(state)
-        value = policy.value_of(seen, layer, legal)
+        value = self._estimate(carry, sim.observe(state), layer, sim.legal(state))
         return (
             None
             if value is None
             else jnp.where(sim.live(state) & ((layer < sim.horizon) | sim.endless), value, 0)
         )
 
-    def _trial(self, key: Array, state: State, layer: Array, actions: Array, depth: Any) -> _Trial:
+    def _trial(self, key: Array, root: _Root, actions: Array, depth: Any) -> _Trial:
         """To `depth` steps, or until all have come to one state."""
         sim = self.sim
+        layer = root.layer
         streams = jnp.zeros(len(actions), jnp.int32)
+        carries = jax.vmap(self._overruled, (None, 0))(root.carry, actions)
         first, rest = forks(key, 2)
-        moved = draw_shared(first, sim, repeat(state, len(actions)), actions, streams)
+        moved = draw_shared(first, sim, repeat(root.state, len(actions)), actions, streams)
         ahead = jnp.zeros_like(moved.reward)
         last = moved.state
         reached = layer + 1
         if sim.endless and getattr(sim.env.value, "is_terminal", None) is not None:
             last = select(moved.live, last, repeat(sim.init(fork(rest, 4)), len(actions)))
+            fresh = repeat(settled(self.initial_carry(), root.carry), len(actions))
+            carries = select(moved.live, carries, fresh)
         if depth is not None:
             layers = layer + 1, layer + depth
             played = unroll(
-                rest, sim, self.policy.value, last, streams, layers, discount=self._discount, until_met=True
+                rest,
+                sim,
+                self.policy.value,
+                last,
+                streams,
+                layers,
+                discount=self._discount,
+                until_met=True,
+                carries=carries,
             )
             ahead = played.returns
             last = played.last
+            carries = played.carries
             reached = played.layers
         rewards = (moved.reward + self._discount * ahead).astype(jnp.float32)
-        if (values := jax.vmap(self._value, (0, None))(last, reached)) is not None:
+        if (values := jax.vmap(self._value, (0, 0, None))(carries, last, reached)) is not None:
             ahead += self._discount ** (reached - layer - 1.0) * values
         ended = ((reached >= sim.horizon) | ~jax.vmap(sim.live)(last).any()) & (not sim.endless)
         returns = (moved.reward + self._discount * ahead).astype(jnp.float32)
-        return _Trial(returns, rewards, reached - layer, ended | have_met(last))
+        return _Trial(returns, rewards, reached - layer, ended | have_met((last, carries)))
 
-    def _rollouts(
-        self, key: Array, state: State, layer: Array, actions: Array, steps: int, depth: ArrayLike
-    ) -> _Leads:
+    def _rollouts(self, key: Array, root: _Root, actions: Array, steps: int, depth: ArrayLike) -> _Leads:
         """As many trials as the steps pay for. One that they cut short of `depth` does not count.
 
         None does if that one outlasted all the others, since what is slow to show may be what matters.
@@ -205,11 +241,11 @@ class Lookahead:
         sim = self.sim
         wanted = jnp.int32(depth)
         if not sim.endless:
-            wanted = jnp.minimum(sim.horizon - layer, wanted)
+            wanted = jnp.minimum(sim.horizon - root.layer, wanted)
 
         def trial(now: _Rolling) -> _Rolling:
             room = jnp.minimum(wanted, (steps - now.spent) // size)
-            played = self._trial(fork(key, now.made), state, layer, actions, room)
+            played = self._trial(fork(key, now.made), root, actions, room)
             counts = (room == wanted) | played.whole
             return _Rolling(
                 leads=now.leads.add(played, counts),
@@ -225,23 +261,32 @@ class Lookahead:
         last = jax.lax.while_loop(lambda now: now.spent + size <= steps, trial, first)
         return jax.tree.map(lambda x: jnp.where(last.outlasted, 0, x), last.leads)
 
-    def _wins(self, key: Array, state: State, layer: Array, pair: Array, steps: int, depth: int) -> Array:
+    def _wins(self, key: Array, root: _Root, pair: Array, steps: int, depth: int) -> Array:
         """Whether the second of two actions is shown to be the better."""
         sim = self.sim
         demands = jnp.where(self.is_random, _LEAST_TRIALS, 2), self.worst_loss
-        if sim.endless and self._value(state, layer) is None:  # Only rollouts that have met tell the whole.
-            return self._rollouts(key, state, layer, pair, steps, steps).shown(*demands)
+        if (
+            sim.endless and self._value(root.carry, root.state, root.layer) is None
+        ):  # Only rollouts that have met tell the whole.
+            return self._rollouts(key, root, pair, steps, steps).shown(*demands)
         if sim.endless or depth >= sim.horizon or steps < 8 * depth:
-            return self._rollouts(key, state, layer, pair, steps, depth).shown(*demands)
+            return self._rollouts(key, root, pair, steps, depth).shown(*demands)
         # More trials would not mend a value's error. So once two agree, the rest of the steps go to depth.
         first, second = forks(key, 2)
         left = steps - 4 * depth
-        early = self._rollouts(first, state, layer, pair, 4 * depth, depth)
+        early = self._rollouts(first, root, pair, 4 * depth, depth)
         sure = early.are_enough(*demands) & early.passes(_SURE)
-        later = self._rollouts(second, state, layer, pair, left, jnp.where(sure, left // 2, depth))
+        later = self._rollouts(second, root, pair, left, jnp.where(sure, left // 2, depth))
         return jnp.where(sure, later.holds, jax.tree.map(jnp.add, early, later).shown(*demands))
 
     def __call__(self, key: Array, state: State, layer: ArrayLike | None = None) -> Array:
+        _, action = self.step(key, self._no_carry(), state, layer)
+        return action
+
+    def step(
+        self, key: Array, carry: PyTree, state: State, layer: ArrayLike | None = None
+    ) -> tuple[PyTree, Array]:
+        """The carry for the episode's next step, and the action."""
         sim = self.sim
         state = as_arrays(state)
         check_key(key)
@@ -254,24 +299,25 @@ class Lookahead:
                 f"A planner takes one state, with leaves of shape {wanted}, not {given}. Pass what env.init "
                 "or env.step returns, not its observation, and use jax.vmap for a batch."
             )
-        return self._decide(key, state, jnp.asarray(0 if layer is None else layer, jnp.int32))
+        return self._decide(key, carry, state, jnp.asarray(0 if layer is None else layer, jnp.int32))
 
     @jax.jit
-    def _decide(self, key: Array, state: State, layer: Array) -> Array:
+    def _decide(self, key: Array, carry: PyTree, state: State, layer: Array) -> tuple[PyTree, Array]:
         sim = self.sim
         acting, choosing, shallow, racing, testing = forks(key, 5)
-        own = first_action(acting, sim, self.policy.value, state, layer)
+        stepped, own = act(acting, acting, sim, self.policy.value, carry, state, layer)
+        root = _Root(state, layer, stepped)
         legal = sim.legal(state)
         others, allowed = sim.actions.neighbours(own, legal, sim.bounds)
         others = jnp.where(allowed.reshape(-1, *[1] * own.ndim), others, own)
-        valued = self._value(state, layer) is not None
+        valued = self._value(carry, state, layer) is not None
         steps = self.steps
 
         order = jax.random.uniform(choosing, allowed.shape)
         trials = int(_SHALLOW * steps) // len(others) * valued
         if trials:
             backups = jax.lax.map(
-                lambda key: self._trial(key, state, layer, others, None).returns,
+                lambda key: self._trial(key, root, others, None).returns,
                 forks(shallow, trials),
                 batch_size=64,
             )
@@ -284,7 +330,7 @@ class Lookahead:
         size = min(max(race // min(depth, sim.horizon), 2 + 2 * (not trials)), len(others))
         rows = jax.lax.top_k(jnp.where(allowed, order, -jnp.inf), size)[1]
         if race >= size > 1 and sim.actions.sizes != (2,):  # One challenger needs no race.
-            leads = self._rollouts(racing, state, layer, others[rows], race, depth)
+            leads = self._rollouts(racing, root, others[rows], race, depth)
             merits = jnp.where(allowed[rows], leads.means, -jnp.inf)
             steps = steps - race
             rows = rows[merits.argmax()][None]
@@ -293,8 +339,8 @@ class Lookahead:
         action = own
         pair = jnp.stack([own, others[rows[0]]])
         if steps >= 2 * len(pair):
-            action = jnp.where(self._wins(testing, state, layer, pair, steps, depth), pair[1], own)
-        return sim.actions.point(action, sim.action_points)
+            action = jnp.where(self._wins(testing, root, pair, steps, depth), pair[1], own)
+        return self._overruled(stepped, action), sim.actions.point(action, sim.action_points)
 
 
 def planner_of(sim: Simulator, policy: Any, worst_loss: float = 0.0) -> Lookahead | None:

@@ -48,5 +48,11 @@ class Mixture:
             "policy.for_episode(key) when an episode begins and act with that, or use result.best_policy."
         )
 
+    step = __call__
+
+    def initial_carry(self) -> Any:
+        """That of each member."""
+        return self.members.initial_carry()
+
     def __repr__(self) -> str:
         return f"Mixture({len(self.weights)} x {self.members!r})"

@@ -94,9 +94,13 @@ class _Grid(nn.Module):
 def torso(inputs: list[Array], hidden: int, depth: int) -> Array:
     """Vectors and grids to `[hidden]` features. Call it inside a compact module, which gets its layers."""
     x = jnp.concatenate([x if x.ndim == 1 else _Grid(name=f"grid{i}")(x) for i, x in enumerate(inputs)])
-    for i in range(depth):
-        x = nn.relu(nn.LayerNorm(name=f"norm{i}")(nn.Dense(hidden, name=f"hidden{i}")(x)))
+    for index in range(depth):
+        x = hidden_layer(x, hidden, index)
     return x
+
+
+def hidden_layer(x: Array, hidden: int, index: int) -> Array:
+    return nn.relu(nn.LayerNorm(name=f"norm{index}")(nn.Dense(hidden, name=f"hidden{index}")(x)))
 
 
 def time_left(discount: Array, steps: Array) -> Array:

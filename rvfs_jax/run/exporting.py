@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rvfs_jax import windows
 from rvfs_jax.checks import check_count
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.inputs import arranged
@@ -34,13 +35,16 @@ def export(
     argument, a uint32 that picks the member: draw it at random and keep it for a whole episode.
     For a task with no end there is no `layer`. For an action with parts `legal` is a tuple of masks, and for
     real actions there is none.
+    A policy with memory takes its carry first, and gives `(carry, action)`, as its `step` does. A learnt
+    policy's carry begins as zeros, whose shapes are the first of the program's `in_avals`.
     The program cannot raise, so it treats bad values as a policy does under `jit`.
 
     Args:
         path: the file to write.
         policy: a trained policy or a mixture.
         observation: one example, read for its structure. Dicts, lists and tuples are passed to the
-            program as they are; an observation of any other class is passed as the list of its leaves.
+            program as they are; an observation of any other class is passed as the list of its leaves,
+            and so is such a carry.
         platforms: what the program must run on.
         batch: give every argument and the action a leading axis: of this size, or with True of any size.
     """
@@ -50,9 +54,11 @@ def export(
     if importlib.util.find_spec("flatbuffers") is None:
         raise ValueError("export needs flatbuffers. Install it with: pip install 'rvfs-jax[export]'")
     single = policy.members if isinstance(policy, Mixture) else policy
+    if single.history_window and windows.is_window(observation):
+        observation = observation["now"]
     leaves, structure = jax.tree.flatten(observation)
-    spec = single.spec
-    order = jax.tree.leaves(arranged(jax.tree.unflatten(structure, range(len(leaves))), single.names))
+    spec = single.own_spec
+    order = jax.tree.leaves(arranged(jax.tree.unflatten(structure, range(len(leaves))), single.own_names))
     if (shapes := [np.shape(leaves[i]) for i in order]) != [shape for shape, _ in spec]:
         raise ValueError(
             f"This policy takes an observation with leaves of shape {[shape for shape, _ in spec]}, not "
@@ -69,13 +75,22 @@ def export(
     }
     wanted = {name: x for name, x in wanted.items() if x is not None}
 
-    def act(*arguments: Any) -> jax.Array:
+    carries, carry_structure = jax.tree.flatten(single.initial_carry())
+
+    def as_given(leaves: list[Any]) -> Any:
+        return jax.tree.unflatten(carry_structure, leaves) if _is_plain(carry_structure) else leaves
+
+    def act(*arguments: Any) -> Any:
         x = dict(zip(wanted, arguments, strict=True))
         member = policy.for_episode(jax.random.key(x["seed"])) if isinstance(policy, Mixture) else policy
-        return member(
-            jax.tree.unflatten(structure, jax.tree.leaves(x["obs"])), x.get("layer"), x.get("legal")
-        )
+        carry = jax.tree.unflatten(carry_structure, jax.tree.leaves(x.get("carry")))
+        seen = jax.tree.unflatten(structure, jax.tree.leaves(x["obs"]))
+        carry, action = member.step(carry, seen, x.get("layer"), x.get("legal"))
+        return (as_given(jax.tree.leaves(carry)), action) if single.has_memory else action
 
+    if single.has_memory:
+        wanted = {"carry": as_given(carries)} | wanted
+        wanted["carry"], _ = jax.eval_shape(act, *wanted.values())  # A rule may begin with a bare 0.
     lead = jax.export.symbolic_shape("batch") if batch is True else (batch,) * bool(batch)
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), list(wanted.values())

@@ -20,13 +20,14 @@ from jax import Array
 from rvfs_jax.compat.settings import CLASS, RULE, upgraded
 from rvfs_jax.kernels.rollout import first_action
 from rvfs_jax.policies.base import Rule
-from rvfs_jax.policies.intake import as_policy
+from rvfs_jax.policies.intake import as_baseline
 from rvfs_jax.programs import SCALARS, digest, operations
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.stages import Learner
 
 _DEPTH = 6
 _PROGRAM = "env (its code or constants)"
+_PRIVILEGED = "observe_privileged (its code or constants)"
 _ARRAYS = "env (its arrays)"
 _CODE = "(its code)"
 _LIBRARIES = ("rvfs_jax", "builtins", "typing", "abc")
@@ -78,10 +79,15 @@ def _episode_step(key: Array, sim: Simulator) -> Any:
     return sim.step(key, sim.init(key), jnp.int32(0) if sim.actions.single else sim.actions.blank())
 
 
+def _of_privileged(key: Array, sim: Simulator) -> str | None:
+    program = jax.make_jaxpr(lambda sim: sim.observe_privileged(sim.init(key)))(sim)
+    return digest(operations(program)) if program.out_avals else None
+
+
 def _behaviour(key: Array, sim: Simulator, baseline: Any) -> str:
     """A digest of what a baseline does at some start states and layers."""
 
-    policy = as_policy(key, sim, baseline, "baseline")
+    policy = as_baseline(key, sim, baseline)
 
     def one(key: Array, layer: Array) -> Array:
         return first_action(key, sim, policy, sim.init(key), layer)
@@ -103,7 +109,7 @@ def _first_update(optimizer: optax.GradientTransformation) -> str:
 
 def of_rule(key: Array, sim: Simulator, baseline: Any) -> str | None:
     """A digest of all that a baseline computes, if it is a rule. It holds within one version of JAX."""
-    rule = getattr(as_policy(key, sim, baseline, "baseline"), "family", None)
+    rule = getattr(as_baseline(key, sim, baseline), "family", None)
     return rule.value.function.digest if rule and isinstance(rule.value, Rule) else None
 
 
@@ -153,6 +159,7 @@ def settings(
         **dict(_flatten("action_points", getattr(env, "action_points", None))),
         **dict(_flatten("algorithm", algorithm, _DEPTH - 1 if isinstance(algorithm, Learner) else _DEPTH)),
         **dict(_flatten("env", env, 2)),
+        _PRIVILEGED: _of_privileged(key, sim),
         _ARRAYS: digest(jax.tree.leaves(sim)),
         _PROGRAM: digest(operations(jax.make_jaxpr(_episode_step)(key, sim))),
     }
@@ -164,6 +171,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], host: bool) -> list[st
     if old["versions"]["jax"] != new["versions"]["jax"]:
         changed.pop(_PROGRAM, None)  # Another JAX traces the same code otherwise.
         changed.pop(RULE, None)
+        changed.pop(_PRIVILEGED, None)
     elif not host and _PROGRAM not in changed:
         # It computes the same, so attributes that differ are caches or counters.
         changed = {name: text for name, text in changed.items() if not name.startswith("env.")}

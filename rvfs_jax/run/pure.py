@@ -10,7 +10,7 @@ from rvfs_jax.checks import check_count, checked_simulator
 from rvfs_jax.learners import stream, sweep
 from rvfs_jax.learners.settings import RVFS
 from rvfs_jax.learners.stream.settings import Stream
-from rvfs_jax.policies.intake import as_policy
+from rvfs_jax.policies.intake import as_baseline
 from rvfs_jax.protocol import Environment
 from rvfs_jax.run.devices import default_memory
 from rvfs_jax.run.job import MOST_STEPS
@@ -69,6 +69,4 @@ def learner(
         raise ValueError(
             f"One iteration takes {config.batch} simulator steps. Raise max_steps from {max_steps}."
         )
-    return algorithm.learner(
-        sim, config, None if baseline is None else as_policy(key, sim, baseline, "baseline")
-    )
+    return algorithm.learner(sim, config, None if baseline is None else as_baseline(key, sim, baseline))

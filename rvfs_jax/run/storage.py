@@ -28,13 +28,14 @@ from rvfs_jax.policies.neural import Neural
 from rvfs_jax.policies.planner import Planner
 from rvfs_jax.policies.projected import Projected
 from rvfs_jax.pytrees import Bundle
+from rvfs_jax.rules import has_carry
 from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
 from rvfs_jax.run.folder import POLICY
 
-VERSION = 6
-"""Version 2 adds `points`; 3 `names`; 4 parts, `bounds` and a horizon of null; 5 an actor's `ramp`; and 6
-`masked`, a rule's keywords, and the points of parts.
+VERSION = 7
+"""Version 2 adds `points`; 3 `names`; 4 parts, `bounds` and a horizon of null; 5 an actor's `ramp`; 6
+`masked`, a rule's keywords, and the points of parts; and 7 memory.
 
 A policy is written as the lowest that holds it, for older code.
 """
@@ -85,6 +86,7 @@ def content(policy: Policy | Mixture) -> dict[str, Any]:
         "version": _version(single),
         **({"names": single.names} if single.names else {}),
         **({"masked": True} if single.masked else {}),
+        **({"history_window": single.history_window} if single.history_window else {}),
         "family": _describe(single.family.value),
         "horizon": single.horizon,
         "num_actions": single.num_actions,
@@ -106,6 +108,7 @@ def from_content(stored: dict[str, Any], like: Any, origin: Path | str) -> Any:
         names=_tuples(stored.get("names")),
         bounds=held.get("bounds"),
         masked=stored.get("masked", False),
+        history_window=stored.get("history_window", 0),
     )
     return policy if held["weights"] is None else Mixture(policy, held["weights"])
 
@@ -113,6 +116,8 @@ def from_content(stored: dict[str, Any], like: Any, origin: Path | str) -> Any:
 def _version(policy: Policy) -> int:
     family = policy.family.value
     has_keywords = isinstance(family, Rule) and (family.keywords or isinstance(policy.params, dict))
+    if policy.has_memory:
+        return 7
     if policy.masked or has_keywords or (policy.points is not None and not policy.kind.single):
         return 6
     if isinstance(family, Actor) and "ramp" in policy.params:
@@ -212,13 +217,13 @@ def _tuples(value: Any) -> Any:
 
 
 def _is_data(value: Any) -> bool:
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return all(map(_is_data, value))
     return value is None or isinstance(value, bool | int | float | str)
 
 
 def _count(code: Any) -> int | None:
-    return len(code) if isinstance(code, Sized) else None
+    return len(code) if isinstance(code, Sized) and not has_carry(code) else None
 
 
 def _describe(family: Any) -> dict[str, Any]:
@@ -230,9 +235,12 @@ def _describe(family: Any) -> dict[str, Any]:
     fields = {field: x.item() if isinstance(x, np.generic) else x for field, x in fields.items()}
     if isinstance(family, Rule) and not family.keywords:
         del fields["keywords"]
+    if isinstance(family, Actor) and not family.memory_width:
+        del fields["memory_width"]
     arrays = {"basis": np.asarray(fields.pop("basis")).tolist()} if name == "projected" else {}
     return {
         "name": name,
+        **({"has_carry": True} if isinstance(family, Rule) and family.has_carry else {}),
         **({"arrays": arrays} if arrays else {}),
         **({"network": type(fields["network"]).__name__} if fields.get("network") is not None else {}),
         "fields": {field: value for field, value in fields.items() if _is_data(value)},
@@ -282,6 +290,8 @@ def _rebuild(path: Path | str, stored: dict[str, Any], like: Any) -> Any:
             raise lacking(name)
         if name == "network" and type(code).__name__ != stored.get("network", type(code).__name__):
             raise lacking(f"network {stored['network']}")
+        if cls is Rule and Rule(code).has_carry != stored.get("has_carry", False):
+            raise lacking("rule with a carry" if "has_carry" in stored else "rule with no carry")
         if _count(code) != count:
             raise lacking(name if count is None else f"{count} {name}")
         fields[name] = tuple(code) if isinstance(code, list) else code
@@ -292,4 +302,6 @@ def _rebuild(path: Path | str, stored: dict[str, Any], like: Any) -> Any:
 
 def _is_bare_code(like: Any) -> bool:
     """Whether `like` is a function, a module or a collection of functions, and not what holds one."""
-    return (callable(like) or isinstance(like, Sized)) and not isinstance(like, Policy | Mixture | type | str)
+    return (callable(like) or isinstance(like, Sized) or has_carry(like)) and not isinstance(
+        like, Policy | Mixture | type | str
+    )

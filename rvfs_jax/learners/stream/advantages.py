@@ -31,6 +31,8 @@ class Examples(NamedTuple):
     legal: Array  # [N, A]
     action: Array  # as it was sampled
     target: Array
+    carry: Array | None  # the actor's
+    follows: Array | None = None  # [T, B], with memory: these steps are sequences. See `Actor.along`.
 
 
 class Experience(NamedTuple):
@@ -41,6 +43,7 @@ class Experience(NamedTuple):
     full_advantage: Array  # in the units of the return, with the step's own loss in full
     log_probs: Array  # [N, P]: that the action's parts had
     counterfactuals: Counterfactuals | None  # with the weighted advantage over the action as `backup`
+    privileged: Observation | None
     label: Array | None = None  # what the baseline would have done
 
 
@@ -108,6 +111,7 @@ def estimate(
         legal=flat(steps.legal),
         action=flat(steps.action),
         target=values[:-1].ravel() + moments.within_reach(errors),
+        carry=flat(steps.carries.actor),
     )
     experience = Experience(
         examples=examples,
@@ -116,6 +120,7 @@ def estimate(
         log_probs=flat(steps.log_probs),
         counterfactuals=steps.counterfactuals
         and _weigh(steps.counterfactuals, backups, moments, len(kind.sizes)),
+        privileged=flat(steps.privileged),
     )
     moments, params = moments.rescale(actor, params, examples.target, examples.layer, mask, devices)
     return params, moments, experience

@@ -23,13 +23,15 @@ from rvfs_jax.kernels.beam import Draws
 from rvfs_jax.kernels.extremes import Extremes, forgiven
 from rvfs_jax.kernels.keys import forks
 from rvfs_jax.kernels.risk import Risk
+from rvfs_jax.learners.stream import privileged
+from rvfs_jax.learners.stream.carries import Carries, Reading, Rememberers
 from rvfs_jax.learners.stream.config import Config
-from rvfs_jax.learners.stream.searches import Slots, Trail
+from rvfs_jax.learners.stream.searches import Slots, Sources, Trail
 from rvfs_jax.learners.stream.starts import Starts
-from rvfs_jax.policies.actor import Actor, Heads
+from rvfs_jax.policies.actor import Heads
 from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Fault, Observation, Simulator, State, Transition
-from rvfs_jax.pytrees import PyTree, select, take
+from rvfs_jax.pytrees import PyTree, repeat, select, take
 
 _FEATURE_ROWS = 128
 """The rows whose features are recorded. They are enough for a covariance, and a wide batch has many more."""
@@ -39,6 +41,7 @@ class Rows(NamedTuple):
     """`[N]` episodes under way, or a search's draws."""
 
     state: State
+    carries: Carries
     layer: Array  # int32
     fresh: Array  # bool: it began at a fresh start, and not in a core set
     earned: Array  # float32: the return so far
@@ -46,10 +49,11 @@ class Rows(NamedTuple):
     finite: Array  # bool: that step gave no NaN or infinity
 
     @staticmethod
-    def at(states: State, layer: Array, fresh: bool) -> Rows:
+    def at(states: State, carries: Carries, layer: Array, fresh: bool) -> Rows:
         zeros = jnp.zeros(len(layer), jnp.float32)
         return Rows(
             state=states,
+            carries=carries,
             layer=layer,
             fresh=jnp.full(len(layer), fresh),
             earned=zeros,
@@ -58,15 +62,16 @@ class Rows(NamedTuple):
         )
 
     @staticmethod
-    def starting(states: State) -> Rows:
+    def starting(states: State, blank: Carries) -> Rows:
         count = len(jax.tree.leaves(states)[0])
-        return Rows.at(states, jnp.zeros(count, jnp.int32), fresh=True)
+        return Rows.at(states, repeat(blank, count), jnp.zeros(count, jnp.int32), fresh=True)
 
 
 class Request(NamedTuple):
     """`[N]` steps to draw."""
 
     state: State
+    reading: Reading
     action: Array
     layer: Array
     stream: Array  # int32: rows of one stream draw on common random numbers
@@ -86,11 +91,13 @@ class Steps(NamedTuple):
 
     on_policy: Array  # bool: an environment's, and not a search's. In each row those come last.
     observation: Observation
+    privileged: Observation | None
+    carries: Carries
     layer: Array
     legal: Array  # [T, N, A]
     action: Array  # as it was sampled: see `actions`
     log_probs: Array  # [T, N, P]: of each of its parts
-    value: Array
+    value: Array  # the privileged one, if there is one
     features: Array  # [T, R, F]: of the first rows. See `Heads`.
     reward: Array
     ended: Array
@@ -109,6 +116,16 @@ class Batch(NamedTuple):
     rows: Rows
     starts: Starts
     slots: Slots | None
+
+
+class _Sight(NamedTuple):
+    """`[N]` states, as the networks see them."""
+
+    observation: Observation
+    privileged: Observation | None
+    legal: Array
+    heads: Heads
+    value: Array  # as in `Steps`
 
 
 class _Met(NamedTuple):
@@ -144,7 +161,7 @@ class Collector:
 
     sim: Simulator
     config: Config
-    actor: Actor
+    rememberers: Rememberers
     params: Params
     waiting: Rows  # for a lent row, the environment that waits for it; for another, a state of a core set
     restarting: (
@@ -155,20 +172,24 @@ class Collector:
     risk: Risk | None
 
     def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Heads, Extremes | None]:
-        """`config.length` calls. It also gives the actor's outputs `[N]` where the rows stop."""
+        """`config.length` calls. It also gives the outputs `[N]` where the rows stop, valued as `Steps` are."""
         config = self.config
         moving, acting, choosing = forks(key, 3)
         noise = self.sim.actions.noise(acting, config.length, config.envs + config.counterfactuals)
         drawn = forks(moving, config.length), forks(choosing, config.length), noise
         first = batch, Extremes.none(key, self.sim)
         (batch, extremes), steps = jax.lax.scan(lambda x, y: self._call(*x, *y), first, drawn)
-        return batch, steps, self._look(batch.rows.state, batch.rows.layer)[2], extremes
+        last = self._look(batch.rows.state, batch.rows.carries, batch.rows.layer)
+        return batch, steps, last.heads._replace(value=last.value), extremes
 
-    def _look(self, states: State, layers: Array) -> tuple[Observation, Array, Heads]:
+    def _look(self, states: State, carries: Carries, layers: Array) -> _Sight:
         observation = jax.vmap(self.sim.observe)(states)
         legal = jax.vmap(self.sim.legal)(states)
-        heads = jax.vmap(self.actor.heads, (None, 0, 0, 0))(self.params, observation, layers, legal)
-        return observation, legal, heads
+        heads = jax.vmap(self.rememberers.actor.heads, (None, 0, 0, 0, 0))(
+            self.params, observation, layers, legal, carries.actor
+        )
+        more = jax.vmap(self.sim.observe_privileged)(states)
+        return _Sight(observation, more, legal, heads, privileged.values(self.params, more, heads))
 
     def _by_slot(self, tree: PyTree) -> PyTree:
         """The last rows of `[N]`, as `[S, B]`."""
@@ -184,8 +205,9 @@ class Collector:
             lambda x, y: jnp.concatenate([x[:-count], y.reshape(count, *x.shape[1:])]), tree, by_slot
         )
 
-    def _search(self, key: Array, slots: Slots, rows: Rows, legal: Array, heads: Heads) -> Slots:
-        states = self._by_slot(rows.state)
+    def _search(self, key: Array, slots: Slots, rows: Rows, reading: Reading, sight: _Sight) -> Slots:
+        reached = self._by_slot(Sources(rows.state, rows.carries, reading))
+        heads = sight.heads
 
         def advance() -> Slots:
             draws = Draws(
@@ -193,17 +215,17 @@ class Collector:
                 reward=rows.reward,
                 value=heads.value,
                 distribution=heads.distribution,
-                legal=legal,
+                legal=sight.legal,
                 live=jax.vmap(self.sim.live)(rows.state),
                 finite=rows.finite,
             )
             return slots.advance(
-                key, self.sim, self.config, self.bar, self.surprise, states, self._by_slot(draws)
+                key, self.sim, self.config, self.bar, self.surprise, reached, self._by_slot(draws)
             )
 
         if self.config.accelerated:  # There a branch waits for the host, and costs more than it saves.
             return advance()
-        return jax.lax.cond(slots.active.any(), advance, lambda: slots._replace(stepped=states))
+        return jax.lax.cond(slots.active.any(), advance, lambda: slots.with_sources(reached))
 
     def _lend(self, slots: Slots, own: Request) -> Request:
         """The environments' `own` request, with the searches' in the rows that they have borrowed."""
@@ -213,6 +235,7 @@ class Collector:
         streams = self._by_slot(config.envs + jnp.arange(config.envs, dtype=jnp.int32))
         theirs = Request(
             state=None,
+            reading=slots.reading,
             action=beam.action,
             layer=beam.layer[:, None] - retesting,
             stream=jnp.where(retesting, streams, streams[:, -1:]),
@@ -229,14 +252,22 @@ class Collector:
         kind = self.sim.actions
         rows = batch.rows
         slots = batch.slots
-        observation, legal, heads = self._look(rows.state, rows.layer)
+        sight = self._look(rows.state, rows.carries, rows.layer)
+        heads = sight.heads
+        reading = jax.vmap(self.rememberers.read)(
+            rows.carries, heads.memory, sight.observation, rows.layer, sight.legal
+        )
         sampled = jax.vmap(kind.sample)(heads.distribution, noise[: config.envs])
         request = Request(
-            rows.state, sim.actions.action_of(sampled, sim.bounds), rows.layer, jnp.asarray(config.pairs)
+            rows.state,
+            reading,
+            sim.actions.action_of(sampled, sim.bounds),
+            rows.layer,
+            jnp.asarray(config.pairs),
         )
         lent = returning = jnp.zeros(config.envs, bool)
         if slots is not None:
-            slots = self._search(choosing, slots, rows, legal, heads)
+            slots = self._search(choosing, slots, rows, reading, sight)
             request = self._lend(slots, request)
             lent = lent_rows(config, slots.active)
             returning = lent_rows(config, slots.active & slots.beam.finished)
@@ -245,6 +276,7 @@ class Collector:
         moved, counterfactuals, met = self._step(moving, request, rows, heads, sampled, noise)
         after = Rows(
             state=moved.state,
+            carries=jax.vmap(self.rememberers.after)(request.reading, request.action),
             layer=request.layer + 1,
             fresh=rows.fresh,
             earned=rows.earned + moved.reward,
@@ -257,15 +289,17 @@ class Collector:
         # A search drops a faulty draw, and its row takes a start, so that the network reads no NaN.
         begins = ~resumes & (ended | ~after.finite)
         starts, fresh = batch.starts.hand_out(begins, config.pairs)
-        fresh = Rows.starting(fresh)._replace(finite=after.finite)
+        fresh = Rows.starting(fresh, self.rememberers.blank())._replace(finite=after.finite)
         step = Steps(
             on_policy=~lent,
-            observation=observation,
+            observation=sight.observation,
+            privileged=sight.privileged,
+            carries=rows.carries,
             layer=request.layer,
-            legal=legal,
+            legal=sight.legal,
             action=sampled,
             log_probs=jax.vmap(kind.log_prob)(heads.distribution, sampled),
-            value=heads.value,
+            value=sight.value,
             features=heads.features[:_FEATURE_ROWS],
             reward=moved.reward,
             ended=ended,
@@ -321,7 +355,8 @@ class Collector:
         moved = take(moved, slice(envs))
         layers = rows.layer[:count] + 1
         lasts = other.live & (other.fault == Fault.NONE) & ((layers < sim.horizon) | sim.endless)
-        ahead = jnp.where(lasts, self.params["discount"] * self._look(other.state, layers)[2].value, 0)
+        carries = jax.vmap(self.rememberers.after)(take(request.reading, slice(count)), others)
+        ahead = jnp.where(lasts, self.params["discount"] * self._look(other.state, carries, layers).value, 0)
         # With no end, a terminal state leads to a start that no counterfactual draws.
         record = record._replace(
             weight=record.weight * (lasts | (not sim.endless)), backup=other.reward + ahead

@@ -40,6 +40,9 @@ _COUNTERFACTUAL_SHARE = 1 / 4
 _HIDDEN = 128
 _ROW_WIDTH = 32
 
+_MEMORY_SHARE = 1 / 2
+"""The width of the memory, beside that of a hidden layer."""
+
 _USUAL_UPDATES = 3000
 """A run of few iterations takes more gradient steps in each, toward this many in all."""
 
@@ -83,6 +86,7 @@ class Config:
     accelerated: bool
     hidden: int
     row_width: int
+    memory_width: int | None = None  # None for no memory
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "holds", tuple(self.holds))  # JSON gives a list.
@@ -110,7 +114,7 @@ class Config:
         return -(-(horizon + 2) // self.length) * self.length
 
     def actor(self, sim: Simulator, network: Any = None) -> Actor:
-        return _actor(sim, self.hidden, self.row_width, network)
+        return _actor(sim, self.hidden, self.row_width, self.memory_width or 0, network)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,10 +131,11 @@ class Wishes:
     shared_key: bool = True
     restarts: bool = True
     draws: int = 1
+    recurrent: bool = False
     network: Any = None
 
 
-def _actor(sim: Simulator, hidden: int, row_width: int, network: Any) -> Actor:
+def _actor(sim: Simulator, hidden: int, row_width: int, memory_width: int, network: Any) -> Actor:
     kind = sim.actions
     return Actor(
         horizon=None if sim.endless else sim.horizon,
@@ -140,6 +145,7 @@ def _actor(sim: Simulator, hidden: int, row_width: int, network: Any) -> Actor:
         row_width=row_width,
         advantages=not kind.real,
         network=network,
+        memory_width=memory_width,
     )
 
 
@@ -175,9 +181,12 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
     sets = rows.count(sim.actions)
     devices = sim.num_devices
     has_rows = sets and jax.eval_shape(lambda x: rows.table(x, sets), leaves).size and wishes.network is None
-    actor = _actor(sim, wishes.hidden or _HIDDEN, _ROW_WIDTH * bool(has_rows), wishes.network)
+    hidden = wishes.hidden or _HIDDEN
+    memory_width = math.ceil(_MEMORY_SHARE * hidden) * wishes.recurrent
+    actor = _actor(sim, hidden, _ROW_WIDTH * bool(has_rows), memory_width, wishes.network)
     params = _first_params.eval_shape(key, Bundle(actor), observation)
-    entries = sum(leaf.size for leaf in leaves)
+    seen = observation, jax.eval_shape(Simulator.observe_privileged, sim, state)
+    entries = sum(leaf.size for leaf in jax.tree.leaves(seen))
 
     host = sim.on_host
     accelerated = platform(sim.mesh) != "cpu" and not host
@@ -198,8 +207,10 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
     length = power_of_two(steps / (16 * envs * devices), 1, _LENGTH)
 
     # An array that compiled code carries is held about three times, and the fit widens each entry.
-    state_bytes = 3 * (nbytes(state) + 32)
-    step_bytes = 3 * nbytes(observation) + 32 * (entries + 4 * sim.num_actions + sets * actor.row_width)
+    state_bytes = 3 * (nbytes((state, jax.eval_shape(actor.initial_carry))) + 32)
+    step_bytes = 3 * nbytes(seen) + 32 * (
+        entries + 4 * sim.num_actions + sets * actor.row_width + memory_width
+    )
     fixed = 8 * nbytes(params) + (8 << 20) + (wishes.core_size or 1) * state_bytes // devices
 
     def spare() -> int:
@@ -244,6 +255,8 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
     counterfactuals = math.ceil(_COUNTERFACTUAL_SHARE * envs) * (len(sim.actions.sizes) > 1)
     iterations = steps // (devices * (envs + counterfactuals) * length)
     updates, minibatch = _fit_sizes(devices * envs * length, iterations)
+    # With memory, a minibatch is a whole number of pairs of sequences.
+    unit = 2 * length if wishes.recurrent else 2
     return Config(
         iterations=iterations,
         length=length,
@@ -252,7 +265,7 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
         envs=envs,
         counterfactuals=counterfactuals,
         draws=wishes.draws,
-        minibatch=max(minibatch // (2 * devices), 1) * 2,
+        minibatch=max(minibatch // (unit * devices), 1) * unit,
         slots=slots,
         beam=beam if slots else 0,
         core_size=core_size if slots else 1,
@@ -266,4 +279,5 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
         accelerated=accelerated,
         hidden=actor.hidden,
         row_width=actor.row_width,
+        memory_width=memory_width or None,
     )

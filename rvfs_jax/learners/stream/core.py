@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.kernels.keys import hashed_bits
+from rvfs_jax.learners.stream.carries import Carries
 from rvfs_jax.protocol import State
 from rvfs_jax.pytrees import repeat, select, take
 
@@ -17,6 +18,7 @@ class Entries(NamedTuple):
     """`[N]` states that the simulator has given."""
 
     state: State
+    carries: Carries  # as they were there
     layer: Array  # int32
     action: Array  # the path's
     worth: Array  # the path's discounted return from here on, less its known luck
@@ -30,8 +32,8 @@ class Core(NamedTuple):
     size: Array  # [] int32
 
     @staticmethod
-    def empty(state: State, action: Array, capacity: int) -> Core:
-        blank = Entries(state, layer=jnp.int32(0), action=action, worth=jnp.float32(0))
+    def empty(state: State, carries: Carries, action: Array, capacity: int) -> Core:
+        blank = Entries(state, carries, layer=jnp.int32(0), action=action, worth=jnp.float32(0))
         return Core(repeat(blank, capacity), next=jnp.int32(0), size=jnp.int32(0))
 
     def add(self, entries: Entries, wanted: Array) -> Core:
@@ -56,3 +58,18 @@ class Core(NamedTuple):
 
     def sample(self, key: Array, count: int) -> Entries:
         return take(self.entries, hashed_bits(key, (count,)) % self.size.clip(1).astype(jnp.uint32))
+
+    def sequences(self, key: Array, count: int, length: int) -> tuple[Entries, Array]:
+        """`[length, count]` entries that lie end to end, and flags for those that follow the one before.
+
+        Each sequence begins where a path does, if that is within `length` of the entry that was drawn.
+        """
+        size = self.size.clip(1)
+        drawn = (hashed_bits(key, (count,)) % size.astype(jnp.uint32)).astype(jnp.int32)
+        first = (drawn - self.entries.layer[drawn] % length).clip(0)
+        places = (first + jnp.arange(length, dtype=jnp.int32)[:, None]) % size
+        entries = take(self.entries, places)
+        follows = (
+            (entries.layer == jnp.roll(entries.layer, 1, 0) + 1) & (places != self.next) & (places > first)
+        )
+        return entries, follows

@@ -11,15 +11,19 @@ import optax
 from jax import Array
 
 from rvfs_jax.kernels.keys import hashed_bits
+from rvfs_jax.learners.stream import privileged
 from rvfs_jax.learners.stream.advantages import Examples, Experience
+from rvfs_jax.learners.stream.collect import Steps
 from rvfs_jax.learners.stream.config import Config
-from rvfs_jax.learners.stream.loss import Losses, Weights, loss
+from rvfs_jax.learners.stream.loss import Losses, Weights, loss, paths_loss
 from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.learners.stream.units import Moments
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.trunk import Params
-from rvfs_jax.protocol import Observation
 from rvfs_jax.pytrees import take
+
+_NEGLIGIBLE = 1e-3
+"""A weight of imitation."""
 
 
 class Model(NamedTuple):
@@ -47,23 +51,40 @@ def at_rate(make: Callable[[Array], Any], rate: Array) -> optax.GradientTransfor
 
 
 def follow_inputs(
-    actor: Actor, params: Params, observations: Observation, rate: Array, devices: Devices
+    actor: Actor, params: Params, experience: Experience, rate: Array, devices: Devices
 ) -> Params:
     """Move the scales of the network's inputs by `rate` toward those of all devices' observations."""
-    params = actor.follow(params, observations, rate)
+    params = actor.follow(params, experience.examples.observation, rate)
+    params = privileged.follow(params, experience.privileged, rate)
     pools = {"low": devices.min, "high": devices.max, "span": devices.max}
-    scales = {name: params[name] for name in ("scales", "knots", "columns") if name in params}
+    scales = {
+        name: params[name] for name in ("scales", "knots", "columns", privileged.SCALES) if name in params
+    }
     return params | jax.tree.map_with_path(
         lambda path, x: pools.get(getattr(path[-1], "key", ""), devices.mean)(x), scales
     )
 
 
-def minibatches(key: Array, config: Config, on_policy: Array) -> Array:
-    """`[updates, minibatch]` rows of `[N]`, pair by pair. They cycle through a shuffle of those on policy."""
-    wanted = on_policy[::2]
-    order = jnp.argsort(jnp.where(wanted, hashed_bits(key, wanted.shape) >> 1, jnp.uint32(1 << 31)))
+class Minibatches(NamedTuple):
+    rows: Array  # [updates, minibatch]: of the iteration's `[T * N]` steps, pair by pair
+    follows: Array | None  # [updates, length, minibatch / length], with memory: see `Examples`
+
+
+def minibatches(key: Array, config: Config, steps: Steps) -> Minibatches:
+    """They cycle through a shuffle of the steps on policy. With memory, each pair's stay in their order."""
+    wanted = steps.on_policy[:, ::2]
+    shuffled = wanted.shape[1:] if config.memory_width else (wanted.size,)
+    ranks = jnp.broadcast_to(hashed_bits(key, shuffled) >> 1, (wanted.size // shuffled[0], *shuffled)).ravel()
+    order = jnp.argsort(jnp.where(wanted.ravel(), ranks, jnp.uint32(1 << 31)), stable=True)
     pairs = order[jnp.arange(config.updates * config.minibatch // 2) % wanted.sum().clip(1)]
-    return (2 * pairs[:, None] + jnp.arange(2)).reshape(config.updates, config.minibatch)
+    if not config.memory_width:
+        return Minibatches((2 * pairs[:, None] + jnp.arange(2)).reshape(config.updates, -1), None)
+    length = config.length
+    pairs = pairs.reshape(config.updates, -1, length).swapaxes(1, 2)
+    rows = (2 * pairs[..., None] + jnp.arange(2)).reshape(config.updates, length, -1)
+    before = jnp.roll(rows, 1, 1)
+    follows = (rows == before + config.envs) & ~steps.ended.ravel()[before]
+    return Minibatches(rows.reshape(config.updates, -1), follows)
 
 
 def descend(
@@ -72,20 +93,40 @@ def descend(
     optimiser: optax.GradientTransformation,
     weights: Weights,
     experience: Experience,
-    rows: Array,
-    hints: Examples,
+    batches: Minibatches,
+    hints: Examples | None,
+    skips: bool,
     devices: Devices,
 ) -> tuple[Model, Losses]:
-    """One gradient step for each minibatch of `rows`. `hints` has the same leading axis."""
+    """One gradient step for each minibatch. `hints` has the same leading axis.
 
-    def update(model: Model, given: tuple[Array, Examples]) -> tuple[Model, Losses]:
-        batch = take(experience, given[0])
+    With `skips`, sequences of paths that weigh next to nothing are not computed.
+    """
+
+    def update(model: Model, given: tuple[Minibatches, Examples | None]) -> tuple[Model, Losses]:
+        chosen, hints = given
+        batch = take(experience, chosen.rows)
+        batch = batch._replace(examples=batch.examples._replace(follows=chosen.follows))
         trained = model.params["weights"]
+        are_sequences = hints is not None and hints.follows is not None
 
         def objective(trained: Params) -> tuple[Array, Losses]:
-            return loss(actor, model.params | {"weights": trained}, model.moments, weights, batch, given[1])
+            params = model.params | {"weights": trained}
+            return loss(actor, params, model.moments, weights, batch, None if are_sequences else hints)
 
-        gradient, losses = devices.mean(jax.grad(objective, has_aux=True)(trained))
+        def with_paths(gradient: Params, losses: Losses) -> tuple[Params, Losses]:
+            assert hints is not None
+            term, more = jax.value_and_grad(
+                lambda x: paths_loss(actor, model.params | {"weights": x}, weights, hints)
+            )(trained)
+            return optax.tree.add(gradient, more), losses._replace(loss=losses.loss + term)
+
+        found = jax.grad(objective, has_aux=True)(trained)
+        if are_sequences and skips:
+            found = jax.lax.cond(weights.imitation > _NEGLIGIBLE, with_paths, lambda *x: x, *found)
+        elif are_sequences:
+            found = with_paths(*found)
+        gradient, losses = devices.mean(found)
         change, optimiser_state = optax.with_extra_args_support(optimiser).update(
             gradient, model.optimiser_state, trained, value=losses.loss
         )
@@ -93,5 +134,5 @@ def descend(
         losses = losses._replace(gradient_norm=optax.tree.norm(gradient))
         return model._replace(params=params, optimiser_state=optimiser_state), losses
 
-    model, losses = jax.lax.scan(update, model, (rows, hints))
+    model, losses = jax.lax.scan(update, model, (batches, hints))
     return model, jax.tree.map(lambda x: x.mean().astype(jnp.float32), losses)

@@ -16,8 +16,9 @@ from rvfs_jax.checks import check_key
 from rvfs_jax.kernels.extremes import Extremes
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.risk import Risk
-from rvfs_jax.learners.stream import advantages, fit, resets
+from rvfs_jax.learners.stream import advantages, fit, privileged, resets
 from rvfs_jax.learners.stream.advantages import Examples, Experience
+from rvfs_jax.learners.stream.carries import Rememberers
 from rvfs_jax.learners.stream.collect import Batch, Collector, Rows, Steps, lent_rows
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Core
@@ -25,7 +26,7 @@ from rvfs_jax.learners.stream.loss import Losses, Weights
 from rvfs_jax.learners.stream.muon import muon
 from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.learners.stream.schedule import Returns, Schedule
-from rvfs_jax.learners.stream.searches import Slots, Trail
+from rvfs_jax.learners.stream.searches import Slots, Sources, Trail
 from rvfs_jax.learners.stream.starts import Starts
 from rvfs_jax.learners.stream.state import Info, Shard, State
 from rvfs_jax.learners.stream.tuning import Tuning
@@ -37,6 +38,9 @@ from rvfs_jax.pytrees import Bundle, by_name, from_names, repeat, select, to_dev
 
 _HINT_SHARE = 1 / 8
 """The steps of paths in a gradient step, beside its minibatch."""
+
+_LONGEST_HINT = 256
+"""With memory, the most steps of a path through which one gradient flows."""
 
 _LEAST_ON_POLICY = 1 / 8
 """An iteration in which searches leave the environments less than this share of the steps is not fitted."""
@@ -89,6 +93,10 @@ class Learner:
     def actor(self) -> Actor:
         return self.config.actor(self.sim, self.network and self.network.value)
 
+    @property
+    def _rememberers(self) -> Rememberers:
+        return Rememberers(self.sim, self.actor, self.baseline and self.baseline.value)
+
     @jax.jit
     def init(self, key: Array) -> State:
         """The state before the first iteration. It takes no simulator step."""
@@ -97,16 +105,23 @@ class Learner:
         config = self.config
         starting, weighting = forks(key, 2)
         start = sim.init(starting)
-        params = self.actor.init(weighting, sim.observe(start), self._discount(Schedule.begin(config)))
+        observation = sim.observe(start)
+        params = self.actor.init(weighting, observation, self._discount(Schedule.begin(config)))
+        blank = self._rememberers.blank()
+        seen = observation, jnp.int32(0), sim.legal(start)
+        heads = self.actor.heads(params, *seen, blank.actor)
+        if (more := sim.observe_privileged(start)) is not None:
+            params = privileged.added(fork(weighting, 1), params, more, len(heads.features), config.hidden)
         optimiser = self._optimiser(jnp.float32(0), jnp.float32(1))
-        rows = Rows.starting(repeat(start, config.envs))
-        slots = Slots.idle(sim, config, start) if config.slots else None
+        rows = Rows.starting(repeat(start, config.envs), blank)
+        source = Sources(start, blank, self._rememberers.read(blank, heads.memory, *seen))
+        slots = Slots.idle(sim, config, source) if config.slots else None
         shard = Shard(
             batch=Batch(rows, Starts.blank(start, config.start_batches * config.envs), slots),
             waiting=rows,
             trail=slots and Trail.blank(slots, config, sim.horizon),
-            paths=Core.empty(start, sim.actions.blank(), config.core_size),
-            far=Core.empty(start, sim.actions.blank(), max(config.far_size, 1)),
+            paths=Core.empty(start, blank, sim.actions.blank(), config.core_size),
+            far=Core.empty(start, blank, sim.actions.blank(), max(config.far_size, 1)),
         )
         return State(
             iteration=jnp.int32(0),
@@ -124,6 +139,10 @@ class Learner:
         """`state` acting as `policy`, if that has this learner's network. New inputs start with no weight."""
         family = policy.family.value if isinstance(policy, Policy) else None
         if not isinstance(family, Actor) or family.network != self.actor.network:
+            return state
+        if family.network is not None and family.memory_width != self.actor.memory_width:
+            return state  # Memory adds a layer there.
+        if policy.history_window != self.sim.history_window:
             return state
         params = by_name(state.model.params)
         given = by_name(policy.params)
@@ -191,7 +210,7 @@ class Learner:
         collector = Collector(
             sim,
             config,
-            self.actor,
+            self._rememberers,
             params,
             shard.waiting,
             restarting,
@@ -297,13 +316,16 @@ class Learner:
         shard = state.shards
         schedule = state.schedule
         starting, restarting_key, renewing, planning = forks(key, 4)
+        blank = self._rememberers.blank()
         far_share = self._far_share(state)
         restarts, restarting = resets.choose_restarts(restarting_key, config, shard.far, far_share)
         beginning = jnp.full(config.envs, state.iteration == 0)
         if sim.endless:
             beginning |= resets.renewals(renewing, config, restarting, state.span)
         batch = shard.batch._replace(starts=shard.batch.starts.refill(starting, sim, config.envs))
-        shard = shard._replace(batch=resets.begin_episodes(config, batch, beginning, restarts, restarting))
+        shard = shard._replace(
+            batch=resets.begin_episodes(config, batch, beginning, restarts, restarting, blank)
+        )
         if shard.batch.slots is None:
             return shard._replace(waiting=restarts), restarting
 
@@ -311,7 +333,7 @@ class Learner:
         wanted = jnp.ceil(1.5 * self._search_share(state) * config.envs / config.beam)
         wanted *= (schedule.credit > 0) & schedule.informed
         plan = schedule.plan(planning, config, sim.actions.real)
-        shard = resets.launch_searches(sim, config, shard, wanted, plan)
+        shard = resets.launch_searches(sim, config, shard, wanted, plan, blank)
         lent = lent_rows(config, shard.batch.slots.active)  # type: ignore[union-attr]
         return shard._replace(waiting=select(lent, shard.waiting, restarts)), restarting & ~lent
 
@@ -345,19 +367,20 @@ class Learner:
         )
         # The scales of the inputs settle as the learning rate falls.
         rate = jnp.maximum(1 / moments.batches, moments.rate * (1 - progress) ** 2 / 2)
-        params = fit.follow_inputs(actor, params, experience.examples.observation, rate, devices)
+        params = fit.follow_inputs(actor, params, experience, rate, devices)
 
         weights = self._weights(state)
         if self.baseline is not None:
-            experience, weights = self._hold_to_baseline(state, experience, weights)
+            experience, weights = self._hold_to_baseline(state, steps, experience, weights)
         model, losses = fit.descend(
             actor,
             fit.Model(params, state.model.optimiser_state, moments),
             self._optimiser(progress, moments.calm),
             weights,
             experience,
-            fit.minibatches(shuffling, config, steps.on_policy.ravel()),
+            fit.minibatches(shuffling, config, steps),
             self._hints(hinting, state.shards.paths),
+            not config.accelerated,
             devices,
         )
         if self.sim.actions.real:
@@ -367,20 +390,33 @@ class Learner:
             model = model._replace(params=model.params | {"weights": trained})
         return model, losses
 
-    def _hints(self, key: Array, paths: Core) -> Examples:
-        """`[updates, n]` steps of paths. With none yet, they weigh nothing."""
+    def _hints(self, key: Array, paths: Core) -> Examples | None:
+        """`[updates, n]` steps of paths, as sequences if there is memory. With none yet, they weigh 0."""
         sim = self.sim
         config = self.config
-        count = int(_HINT_SHARE * config.minibatch) if config.slots else 0
-        entries = paths.sample(key, config.updates * count)
+        if not (count := int(_HINT_SHARE * config.minibatch) if config.slots else 0):
+            return None
+        follows = None
+        if config.memory_width:
+            length = min(sim.horizon, _LONGEST_HINT)
+            sequences = -(-count // length)
+            count = sequences * length
+            entries, follows = jax.vmap(lambda key: paths.sequences(key, sequences, length))(
+                forks(key, config.updates)
+            )
+            entries = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 3), entries)
+        else:
+            entries = paths.sample(key, config.updates * count)
         hints = Examples(
             observation=jax.vmap(sim.observe)(entries.state),
             layer=entries.layer,
             legal=jax.vmap(sim.legal)(entries.state),
             action=sim.actions.sample_of(entries.action, sim.bounds),
             target=entries.worth,
+            carry=entries.carries.actor,
         )
-        return jax.tree.map(lambda x: x.reshape(config.updates, count, *x.shape[1:]), hints)
+        hints = jax.tree.map(lambda x: x.reshape(config.updates, count, *x.shape[1:]), hints)
+        return hints._replace(follows=follows)
 
     def _weights(self, state: State) -> Weights:
         tuning = self.tuning
@@ -404,22 +440,16 @@ class Learner:
         )
 
     def _hold_to_baseline(
-        self, state: State, experience: Experience, weights: Weights
+        self, state: State, steps: Steps, experience: Experience, weights: Weights
     ) -> tuple[Experience, Weights]:
         """Label the actor's own states with the baseline's actions, as DAgger does, for less and less."""
-        assert self.baseline is not None
-        sim = self.sim
-        rule = self.baseline.value
         examples = experience.examples
         progress = jnp.where(state.period[0] > 0, 1, state.progress)
 
-        def label(observation: Any, layer: Array, legal: Array) -> Array:
-            action = rule(observation, layer, sim.actions.split(legal))
-            return sim.actions.sample_of(sim.index_of(action), sim.bounds)
-
+        seen = advantages.flat(steps.carries.baseline), examples.observation, examples.layer, examples.legal
         labels = jax.lax.cond(
             progress < _BASELINE_SPAN,
-            lambda: jax.vmap(label)(examples.observation, examples.layer, examples.legal),
+            lambda: jax.vmap(self._rememberers.ask_baseline)(*seen)[1],
             lambda: examples.action,
         )
         cloning = progress < _CLONING_SPAN
@@ -460,7 +490,7 @@ class Learner:
         else:  # Where rewards are rare, a policy that is stuck gets no sign of it, and needs all its noise.
             least = 0.5 * self.sim.actions.single
             temperature = least + (1 - least) * state.model.moments.sparsity
-        params = state.model.params | {"dither": temperature}
+        params = privileged.removed(state.model.params) | {"dither": temperature}
         return Policy.of(jax.random.key(0), self.sim, self.actor, params).acting_in(self.sim)
 
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from rvfs_jax.actions import Actions
 from rvfs_jax.features import ratio, rms
+from rvfs_jax.learners.stream import privileged
 from rvfs_jax.learners.stream.advantages import Examples, Experience, paired
 from rvfs_jax.learners.stream.units import Moments
 from rvfs_jax.policies.actor import Actor, Heads
@@ -46,41 +47,61 @@ class Losses(NamedTuple):
 
 
 def loss(
-    actor: Actor, params: Params, moments: Moments, weights: Weights, batch: Experience, hints: Examples
+    actor: Actor,
+    params: Params,
+    moments: Moments,
+    weights: Weights,
+    batch: Experience,
+    hints: Examples | None,
 ) -> tuple[Array, Losses]:
     """On a minibatch of the environments' steps, and on `hints`, which are steps of paths."""
     kind = actor.kind
     examples = batch.examples
     count = len(batch.advantage)
-    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), examples, hints)
-    outputs = jax.vmap(actor.heads, (None, 0, 0, 0))(params, both.observation, both.layer, both.legal)
+    both = examples if hints is None else jax.tree.map(lambda *parts: jnp.concatenate(parts), examples, hints)
+    outputs = _outputs(actor, params, both)
     heads: Heads = take(outputs, slice(count))
+    values = privileged.values(params, batch.privileged, heads)
     unit = params["units"]["value"]
 
     objective = _policy_objective(kind, heads.distribution, batch, weights.clip_range)
     entropy = jax.vmap(kind.entropy)(heads.distribution).mean()
-    errors = ratio(examples.target - heads.value, jnp.maximum(moments.error, 0.02 * unit))
+    errors = ratio(examples.target - values, jnp.maximum(moments.error, 0.02 * unit))
 
     total = weights.value * _value_loss(errors, moments.correlation)
     total -= weights.policy * objective
     total -= weights.entropy * kind.entropy_bonus(heads.distribution, entropy)
     if (penalty := kind.penalty(heads.distribution)) is not None:
         total += penalty
+    if batch.privileged is not None:
+        total += weights.value * _own_value_loss(examples.target - heads.value, moments)
     if heads.advantages is not None:
         total += weights.value * _advantage_loss(kind, heads.advantages, batch, unit)
     if batch.label is not None:
         cloning = kind.cloning_loss(heads.distribution, batch.label, examples.legal)
         total += weights.baseline * cloning.mean()
-    if len(hints.layer):
+    if hints is not None:
         total += weights.imitation * _imitation_loss(kind, take(outputs, slice(count, None)), hints)
     return total, Losses(
         loss=total,
         policy_loss=-objective,
         value_loss=(errors**2).mean() / 2,
-        td_error=rms(examples.target - heads.value),
+        td_error=rms(examples.target - values),
         entropy=entropy,
         gradient_norm=jnp.float32(0),
     )
+
+
+def paths_loss(actor: Actor, params: Params, weights: Weights, hints: Examples) -> Array:
+    """The term of the `hints` alone, where they are sequences of another length than the minibatch's."""
+    return weights.imitation * _imitation_loss(actor.kind, _outputs(actor, params, hints), hints)
+
+
+def _outputs(actor: Actor, params: Params, steps: Examples) -> Heads:
+    seen = steps.observation, steps.layer, steps.legal
+    if steps.carry is None or steps.follows is None:
+        return jax.vmap(actor.heads, (None, 0, 0, 0))(params, *seen)
+    return actor.along(params, *seen, steps.carry, steps.follows)
 
 
 def _clipped(log_ratio: Array, advantage: Array, clip_range: Array) -> Array:
@@ -104,6 +125,12 @@ def _value_loss(errors: Array, correlation: Array) -> Array:
     """Generalised least squares for errors that a pair shares in part: their difference weighs more."""
     correlation = jnp.minimum(correlation, _MOST_CORRELATION)
     return (errors * (errors - correlation * paired(errors))).mean() / (2 * (1 - correlation**2))
+
+
+def _own_value_loss(errors: Array, moments: Moments) -> Array:
+    """Beside a privileged value, whose errors may be far smaller. Searches and planners use this one."""
+    size = jnp.maximum(jax.lax.stop_gradient(rms(errors)), moments.error)
+    return (ratio(errors, size) ** 2).mean() / 2
 
 
 def _advantage_loss(kind: Actions, predicted: Array, batch: Experience, unit: Array) -> Array:

@@ -173,6 +173,8 @@ class Period(Stage):
     @property
     def config(self) -> dict[str, Any]:
         sizes = dataclasses.asdict(self.learner.config) | {"iterations": self.iterations}
+        if sizes["memory_width"] is None:
+            del sizes["memory_width"]
         return {"version": VERSION, "schedule": "stream", "values": VALUES, **sizes}
 
     @property
@@ -311,5 +313,8 @@ class Period(Stage):
 def _estimate(key: Array, sim: Simulator, policy: Policy) -> Array:
     """The mean value of some start states."""
     starts = jax.vmap(sim.init)(jax.random.split(key, _ESTIMATED_STARTS))
-    values: Any = jax.vmap(lambda x: policy.value_of(sim.observe(x), jnp.int32(0), sim.legal(x)))(starts)
+    carry = policy.initial_carry()
+    values: Any = jax.vmap(lambda x: policy.value_of(carry, sim.observe(x), jnp.int32(0), sim.legal(x)))(
+        starts
+    )
     return values.mean()

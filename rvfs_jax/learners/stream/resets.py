@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.kernels.keys import hashed_uniform
+from rvfs_jax.learners.stream.carries import Carries
 from rvfs_jax.learners.stream.collect import Batch, Rows, Steps, lent_rows
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Core, Entries
@@ -37,7 +38,9 @@ def choose_restarts(key: Array, config: Config, far: Core, share: Array) -> tupl
     # By the golden ratio, any run of rows has its share, whichever are lent.
     turns = ((np.arange(config.envs) // 2 + 1) * (5**0.5 - 1) / 2 % 1).astype(np.float32)
     entries = take(far.sample(key, config.envs), config.pairs)
-    return Rows.at(entries.state, entries.layer, fresh=False), (far.size > 0) & (1 - turns < share)
+    return Rows.at(entries.state, entries.carries, entries.layer, fresh=False), (far.size > 0) & (
+        1 - turns < share
+    )
 
 
 def renewals(key: Array, config: Config, restarting: Array, span: Array) -> Array:
@@ -47,15 +50,17 @@ def renewals(key: Array, config: Config, restarting: Array, span: Array) -> Arra
 
 
 def begin_episodes(
-    config: Config, batch: Batch, beginning: Array, restarts: Rows, restarting: Array
+    config: Config, batch: Batch, beginning: Array, restarts: Rows, restarting: Array, blank: Carries
 ) -> Batch:
     """The rows that are `beginning [N]` take a fresh start, or their state of a core set."""
     starts, fresh = batch.starts.hand_out(beginning & ~restarting, config.pairs)
-    rows = select(beginning, select(restarting, restarts, Rows.starting(fresh)), batch.rows)
+    rows = select(beginning, select(restarting, restarts, Rows.starting(fresh, blank)), batch.rows)
     return batch._replace(rows=rows, starts=starts)
 
 
-def launch_searches(sim: Simulator, config: Config, shard: Shard, wanted: Array, plan: Plan) -> Shard:
+def launch_searches(
+    sim: Simulator, config: Config, shard: Shard, wanted: Array, plan: Plan, blank: Carries
+) -> Shard:
     """Begin searches from fresh starts until `wanted` are under way. Their environments wait."""
     batch = shard.batch
     slots = shard.batch.slots
@@ -64,7 +69,9 @@ def launch_searches(sim: Simulator, config: Config, shard: Shard, wanted: Array,
     lent = lent_rows(config, chosen)
     starts, fresh = batch.starts.hand_out(lent, (np.arange(config.envs) - config.envs) // config.beam)
     return shard._replace(
-        batch=Batch(select(lent, Rows.starting(fresh), batch.rows), starts, slots.launch(sim, chosen, plan)),
+        batch=Batch(
+            select(lent, Rows.starting(fresh, blank), batch.rows), starts, slots.launch(sim, chosen, plan)
+        ),
         waiting=select(lent, batch.rows, shard.waiting),
     )
 
@@ -121,5 +128,5 @@ def keep_far_states(sim: Simulator, config: Config, shard: Shard, steps: Steps, 
     distances, farthest = jax.lax.top_k(distances, max(int(share * config.envs), 1))
     rows = take(rows, farthest)
     blank = repeat(sim.actions.blank(), len(farthest))
-    entries = Entries(rows.state, rows.layer, action=blank, worth=jnp.zeros_like(rows.earned))
+    entries = Entries(rows.state, rows.carries, rows.layer, action=blank, worth=jnp.zeros_like(rows.earned))
     return shard._replace(far=shard.far.add(entries, distances > -jnp.inf))

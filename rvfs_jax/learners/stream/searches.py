@@ -7,7 +7,7 @@ for several iterations. Its trail keeps the states that it stepped, so its path 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from rvfs_jax.features import ratio
 from rvfs_jax.kernels.beam import Beam, Draws, End, Settings, ancestry, read
 from rvfs_jax.kernels.keys import forks
 from rvfs_jax.kernels.returns import lambda_returns
+from rvfs_jax.learners.stream.carries import Carries, Reading
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Entries
 from rvfs_jax.protocol import Simulator, State
@@ -31,6 +32,14 @@ class Plan(NamedTuple):
     guided: Array  # bool: it follows the actor and prefers a high return. Otherwise it seeks only novelty.
 
 
+class Sources(NamedTuple):
+    """States to step, with what is remembered at each."""
+
+    state: State
+    carries: Carries
+    reading: Reading
+
+
 class Slots(NamedTuple):
     """`[S]` searches."""
 
@@ -38,15 +47,27 @@ class Slots(NamedTuple):
     plan: Plan
     beam: Beam
     stepped: State  # [S, B, ...]: what the last call stepped, from which a retest draws again
+    carries: Carries  # [S, B, ...]: at those states
+    reading: Reading
+
+    @property
+    def sources(self) -> Sources:
+        return Sources(self.stepped, self.carries, self.reading)
+
+    def with_sources(self, sources: Sources) -> Slots:
+        return self._replace(stepped=sources.state, carries=sources.carries, reading=sources.reading)
 
     @staticmethod
-    def idle(sim: Simulator, config: Config, state: State) -> Slots:
+    def idle(sim: Simulator, config: Config, source: Sources) -> Slots:
+        state = source.state
         start = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda x: read(sim, config.sees, x), state))
         one = Slots(
             active=jnp.array(False),
             plan=Plan(hold=jnp.int32(0), guided=jnp.array(False)),
             beam=Beam.begin(sim, start, 0, config.beam),
             stepped=repeat(state, config.beam),
+            carries=repeat(source.carries, config.beam),
+            reading=repeat(source.reading, config.beam),
         )
         return repeat(one, config.slots)
 
@@ -66,7 +87,7 @@ class Slots(NamedTuple):
         config: Config,
         enough: Array,
         surprise: Array,
-        states: State,
+        reached: Sources,
         draws: Draws,
     ) -> Slots:
         """One layer of every search, from the `[S, B]` states that its rows reached.
@@ -74,8 +95,8 @@ class Slots(NamedTuple):
         `enough` and `surprise` are as in `beam.Settings`. The states to step next are `stepped`.
         """
 
-        def advance_one(key: Array, slot: Slots, states: State, draws: Draws) -> Slots:
-            coordinates = jax.vmap(functools.partial(read, sim, config.sees))(states)
+        def advance_one(key: Array, slot: Slots, reached: Sources, draws: Draws) -> Slots:
+            coordinates = jax.vmap(functools.partial(read, sim, config.sees))(reached.state)
             beam = slot.beam
             guided = slot.plan.guided
             start = jax.tree.map(
@@ -100,17 +121,23 @@ class Slots(NamedTuple):
                 (beam.best, beam.age),
             )
             stepped = jax.tree.map(
-                lambda new, old: jnp.where(slot.active, new, old), after.states(states, slot.stepped), states
+                lambda new, old: jnp.where(slot.active, new, old),
+                after.states(reached, slot.sources),
+                reached,
             )
-            return slot._replace(beam=after._replace(best=best, age=age), stepped=stepped)
+            return slot._replace(beam=after._replace(best=best, age=age)).with_sources(stepped)
 
-        return jax.vmap(advance_one)(forks(key, config.slots), self, states, draws)
+        return jax.vmap(advance_one)(forks(key, config.slots), self, reached, draws)
 
 
 class Trail(NamedTuple):
-    """`[calls, S, B]`: a ring of what the slots have drawn. `state` has one call in every `Config.stride`."""
+    """`[calls, S, B]`: a ring of what the slots have drawn.
+
+    `state` and `carries` have one call in every `Config.stride`.
+    """
 
     state: State
+    carries: Any
     parent: Array
     action: Array
     earned: Array  # the return before the step, less known luck
@@ -118,15 +145,18 @@ class Trail(NamedTuple):
     @staticmethod
     def of(slots: Slots) -> Trail:
         """`[S, B]`: the draws of one call."""
-        return Trail(slots.stepped, slots.beam.parent, slots.beam.action, slots.beam.earned)
+        return Trail(slots.stepped, slots.carries, slots.beam.parent, slots.beam.action, slots.beam.earned)
 
     @staticmethod
     def blank(slots: Slots, config: Config, horizon: int) -> Trail:
         calls = config.trail_calls(horizon)
         one = Trail.of(slots)
-        return repeat(one._replace(state=None), calls)._replace(
-            state=repeat(one.state, calls // config.stride)
-        )
+        states, carries = repeat((one.state, one.carries), calls // config.stride)
+        return repeat(one._every_call, calls)._replace(state=states, carries=carries)
+
+    @property
+    def _every_call(self) -> Trail:
+        return self._replace(state=None, carries=None)
 
     def extended(self, calls: Trail, place: Array, stride: int) -> Trail:
         """With the `[T, S, B]` draws of an iteration, from this `place` in the ring."""
@@ -134,8 +164,9 @@ class Trail(NamedTuple):
         def write(tree: State, new: State, place: Array) -> State:
             return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, place, 0), tree, new)
 
-        states = write(self.state, take(calls.state, np.s_[::stride]), place // stride)
-        return write(self._replace(state=None), calls._replace(state=None), place)._replace(state=states)
+        kept = take((calls.state, calls.carries), np.s_[::stride])
+        states, carries = write((self.state, self.carries), kept, place // stride)
+        return write(self._every_call, calls._every_call, place)._replace(state=states, carries=carries)
 
 
 class Paths(NamedTuple):
@@ -162,8 +193,10 @@ def trace_paths(slots: Slots, trail: Trail, began: Array, discount: Array, strid
         unusual = live * (rewards - ratio(rewards.sum(), length))
         delay = ratio(length, (ratio(unusual, jnp.abs(unusual).max()) ** 2).sum())
         kept = layers[::stride]
+        states, carries = take((trail.state, trail.carries), (places[kept] // stride, slot, rows[kept]))
         entries = Entries(
-            state=take(trail.state, (places[kept] // stride, slot, rows[kept])),
+            state=states,
+            carries=carries,
             layer=kept,
             action=trail.action[places[kept], slot, rows[kept]],
             worth=worths[kept],

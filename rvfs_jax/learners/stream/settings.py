@@ -29,6 +29,8 @@ class Stream:
     left at None is chosen. For `rvfs.learner`, `learning_rate`, `discount` and `temperature` may be traced.
 
     Args:
+        recurrent: True gives the policy a memory of its episode: a GRU, which also sees the last action. It
+            is then called by `initial_carry` and `step`.
         network: a flax linen module from one observation to a vector of features. It gets your own pytree,
             each leaf scaled and in its own shape. The time step, one hidden layer and the heads are added.
         hidden: the width of the stream's hidden layers; by default 128.
@@ -72,6 +74,7 @@ class Stream:
     beam: int | None = None
     hold: int | None = None
     temperature: float | None = None
+    recurrent: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.network, nn.Module | None):
@@ -130,6 +133,7 @@ class Stream:
                 f"{unused[0]} is a setting of the search, which is off. Leave one of the two out."
             )
         check_choice("search", self.search, (True, False, None))
+        check_choice("recurrent", self.recurrent, (True, False, None))
         check_choice("sees", self.sees, ("state", "observation", None))
         check_choice("shared_key", self.shared_key, (True, False, None))
         check_epsilon(self.epsilon)
@@ -149,6 +153,7 @@ class Stream:
             shared_key=self.shared_key is not False,
             restarts=share != 0 or self.shared_key is not False,
             draws=draws,
+            recurrent=bool(self.recurrent),
             network=self.network,
         )
         return stream.configure(key, sim, steps, memory, wishes)

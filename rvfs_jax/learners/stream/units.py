@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.features import ratio
+from rvfs_jax.learners.stream import privileged
 from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.trunk import Params
@@ -157,7 +158,11 @@ class Moments(NamedTuple):
         shift = is_value * ratio(old["mean"] + old["slope"] * mean_time - mean_target, spread)
         heads = {"kernel": last["kernel"] * factor, "bias": last["bias"] * factor + shift}
         weights = params["weights"] | {"heads": heads}
-        for name in weights.keys() & {"advantage_heads", "row_advantage_heads"}:  # They share the unit.
+        for name in weights.keys() & {
+            "advantage_heads",
+            "row_advantage_heads",
+            privileged.HEADS,
+        }:  # They share the unit.
             weights[name] = jax.tree.map(lambda x: x * factor[0], weights[name])
         units = {"mean": mean_target - slope * mean_time, "slope": slope, "value": spread}
         now = self._replace(target=mean_target, time=mean_time, time_variance=variance, covariance=covariance)
