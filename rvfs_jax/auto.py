@@ -22,7 +22,7 @@ from rvfs_jax.learners.stream.settings import Stream
 from rvfs_jax.learners.sweep.setup import Setup
 from rvfs_jax.learners.sweep.stage import first_round
 from rvfs_jax.ledger import Ledger
-from rvfs_jax.probe import hidden, pilot
+from rvfs_jax.probe import pilot
 from rvfs_jax.probe.stage import Experiments, Probe, survey
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.stages import Budget, Stage, Stop
@@ -61,7 +61,7 @@ class Start:
         if not isinstance(algorithm, RVFS | Stream):
             return OwnStage(algorithm, self.key, self.sim)
         if isinstance(algorithm, Stream) or "stream" in (algorithm.schedule, inherits):
-            return self._stream_alone(budget)
+            return self._stream(budget)
         if algorithm.schedule or algorithm.sweep_settings_given():
             return self._paper(algorithm, budget)
         return self._default(algorithm, budget)
@@ -74,16 +74,6 @@ class Start:
         first = period.first_period(self._stream_settings, self.key, self.sim, budget, self.baseline, advice)
         note = f"After {budget.spent:,} steps it chose the stream: {reason}."
         return dataclasses.replace(first, notes=(note,)) if reason and not isinstance(first, Stop) else first
-
-    def _stream_alone(self, budget: Budget, reason: str = "") -> Stage | Stop:
-        """After a look for hidden state."""
-        if budget.remaining < hidden.LEAST_BUDGET or isinstance(self._stream(budget), Stop):
-            return self._stream(budget, reason)
-
-        def look(ledger: Ledger) -> dict[str, Any]:
-            return {"hidden": hidden.shows_in_random_play(ledger, self.sim, budget.memory)}
-
-        return Probe(look, lambda _, left: self._stream(left, reason), budget, period.VALUES, "stream")
 
     def _paper(self, algorithm: RVFS, budget: Budget) -> Stage:
         """The sweep alone, or the recursion."""
@@ -107,12 +97,12 @@ class Start:
     def _default(self, algorithm: RVFS, budget: Budget) -> Stage | Stop:
         """The sweep and then the stream, unless the states are too many to list."""
         if reason := self.sim.unlistable(_MOST_LISTED):
-            return self._stream_alone(budget, reason)
+            return self._stream(budget, reason)
         setup: Setup = algorithm.setup(self.key, self.sim.listed())
         try:
             setup.check_memory(budget)
         except TooLargeError:
-            return self._stream_alone(budget, "a core set for every layer would not fit in memory")
+            return self._stream(budget, "a core set for every layer would not fit in memory")
 
         def look(ledger: Ledger) -> dict[str, Any]:
             return survey(ledger, setup.sim, setup.settings.stationary, budget.memory)._asdict()

@@ -89,6 +89,12 @@ class Budget(NamedTuple):
         """Whether a resume has given the run more steps since."""
         return self.max_steps > earlier.max_steps
 
+    @property
+    def hindsight_steps(self) -> int:
+        """For the last test of whether the policy lacks memory. A small budget has none."""
+        steps = min(self.max_steps // 50, 30_000)
+        return steps if steps >= 2000 else 0
+
     def ran_out(self) -> Stop:
         message = f"The budget of {self.max_steps:,} simulator steps ran out. Raise max_steps (--max-steps)."
         return Stop(Status.STEP_BUDGET, message)
@@ -149,6 +155,7 @@ class Stage:
     preliminary: bool = False  # it only gathers facts, so the next stage gets the keys of a first
     holds_code: bool = False  # no file could hold its policy or its planner, so the best state is kept
     yields_to_risk: bool = False  # the run may begin again from its best policy, knowing a rare loss
+    may_lack_memory: bool = False  # if the run ends here, its policy is tested for that
     notes: tuple[str, ...] = ()  # what was chosen for the caller as it began
 
     @property

@@ -72,3 +72,54 @@ def test_rooms_opens_only_at_the_doors_that_it_shows():
 
     assert set(returns(env, to_the_door, 200)) == {1}
     assert_mean(returns(make("rooms", rooms=3), lambda key, state, layer: 1, 2000), 1 / 25)
+
+
+def test_t_maze_pays_for_the_cue_alone():
+    env = make("t-maze", corridor=5)
+
+    def walk(arm):
+        return lambda key, state, layer: jnp.where(state.place == 5, arm(state), 1)
+
+    assert (returns(env, walk(lambda state: state.cue), 100) == env.optimal_return).all()
+    assert_mean(returns(env, walk(lambda state: 2), 2000), 0.5)
+    assert (returns(make("t-maze", 6, corridor=5), walk(lambda state: state.cue), 10) == 0).all()
+    start = env.init(jax.random.key(0))
+    for first, second in itertools.product(range(4), repeat=2):  # No action keeps the cue in view or in time.
+        inside = env.step(None, start, first)[0]
+        assert inside.place == 0 and not env.observe(env.step(None, inside, second)[0]).any()
+
+
+def test_microgrid_has_the_stated_optimum_and_pays_it():
+    """The charge moves in quarters, and the belief before each price lies on a grid."""
+    env, priors = make("microgrid"), np.linspace(0, 1, 41)
+    likelihoods = stats.binom.pmf(np.arange(9) - np.array([[0], [2]]), 6, 0.5)
+    chances = np.stack([1 - priors, priors], 1) @ likelihoods
+    posteriors = np.divide(priors[:, None] * likelihoods[1], chances, out=0 * chances, where=chances > 0)
+    spreads = np.maximum(1 - 40 * np.abs((0.05 + 0.9 * posteriors)[..., None] - priors), 0)
+    shocks, powers = np.array([-0.5, 0, 0.5, 1.5]), np.arange(-8, 9) / 4
+    level, shock, charge, was_on, asked, on = np.ix_(
+        range(9), shocks, np.arange(25) / 4, [0, 1], powers, [0, 1]
+    )
+    value, table = np.zeros((41, 25, 2)), []
+    for hour in reversed(range(48)):
+        sun = np.sin((hour - 12) * np.pi / 12)
+        price, load = 55 + 20 * sun + 25 * (level - 3), np.round(9 + 3 * sun) / 4 + shock
+        supply = 3 + 2 * on
+        power = np.clip(np.minimum(asked, np.maximum(supply - load, 0)), -charge, 6 - charge)
+        served = np.minimum(load + power, supply)
+        cost = price * (served - 2 * on) + 200 * on + 150 * (on > was_on) + 6 * np.abs(power)
+        cost = cost + 100 * (load + power - served)
+        ahead = np.tensordot(spreads, value, 1)[:, level, np.rint(4 * (charge + power)).astype(int), on]
+        q = (ahead - cost).reshape(41, 9, 4, 25, 2, -1)
+        table.insert(0, q.argmax(-1))
+        value = np.einsum("blscg,bl,s->bcg", q.max(-1), chances, [0.3, 0.35, 0.25, 0.1])
+    assert value[20, 12, 0] == pytest.approx(env.optimal_return, abs=1)
+    table, posteriors = jnp.asarray(np.array(table), jnp.int8), jnp.asarray(posteriors)
+
+    def best(key, state, layer):
+        prior = jnp.abs(posteriors[:, state.level] - state.belief)[1:-1].argmin() + 1
+        place = jnp.abs(shocks - state.shock).argmin(), jnp.int32(jnp.round(4 * state.charge))
+        power, on = jnp.divmod(table[layer, prior, state.level, *place, jnp.int32(state.running)], 2)
+        return jnp.stack([power / 4 - 2, 2.0 * on - 1])
+
+    assert_mean(returns(env, best, 40_000), value[20, 12, 0])

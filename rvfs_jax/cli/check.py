@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
         env = options.make_env(chosen.env, chosen.horizon, {"continuing": chosen.continuing} | args)
         check_env(env)
         spec = observation_spec(jax.random.key(0), Simulator.of(env))
-    optional = ("is_terminal", "legal_actions", "stationary", "host")
+    optional = ("is_terminal", "legal_actions", "observe_privileged", "stationary", "host")
     print(f"{chosen.env} passes every check.")
     output.print_rows(
         [

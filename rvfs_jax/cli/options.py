@@ -87,11 +87,12 @@ def assignments(flag: str, groups: Sequence[Sequence[str]]) -> dict[str, Any]:
     return found
 
 
-def make_env(name: str, horizon: int | None, args: dict[str, Any]) -> Any:
+def make_env(name: str, horizon: int | None, args: dict[str, Any], history: int | None = None) -> Any:
     args = dict(args)
     if horizon is not None and args.get("horizon", horizon) != horizon:
         raise ValueError(f"The horizon is given as both {horizon} and {args['horizon']}. Give it once.")
-    return rvfs_envs.make(name, args.pop("horizon", horizon), **args)
+    env = rvfs_envs.make(name, args.pop("horizon", horizon), **args)
+    return env if history is None else rvfs_envs.with_history(env, history)
 
 
 def make_baseline(name: str, env: Any) -> Any:
@@ -107,7 +108,7 @@ def make_baseline(name: str, env: Any) -> Any:
 def own_env(command: dict[str, Any], changes: dict[str, Any] | None = None) -> Any:
     """The environment of a run's stored command, with `changes` to its arguments."""
     stored = assignments("env_args", [[f"{name}={text}" for name, text in command["env_args"].items()]])
-    return make_env(command["env"], command["horizon"], stored | (changes or {}))
+    return make_env(command["env"], command["horizon"], stored | (changes or {}), command.get("history"))
 
 
 def load_policy(path: Path, env: Any) -> Any:

@@ -27,7 +27,7 @@ class Options(train.Options):
     """Train at each value of one setting, over seeds, and fit how the results scale."""
 
     over: Annotated[str | None, tyro.conf.arg(metavar="NAME=A,B,C")] = None
-    """What to vary: max_steps, a setting of the algorithm such as num_samples, horizon, or env.NAME."""
+    """What to vary: max_steps, an algorithm's setting such as num_samples, horizon, history or env.NAME."""
     seeds: Count | None = None
     """The runs at each value; by default 3."""
     out: Path | None = None
@@ -65,7 +65,7 @@ def _varied(chosen: Any, name: str, value: Any) -> Any:
         if name[4:] in options.assignments("--env-arg", chosen.env_arg):
             raise ValueError(f"{name} is both set and varied. Give it once.")
         return dataclasses.replace(chosen, env_arg=[*chosen.env_arg, [f"{name[4:]}={value!r}"]])
-    known = ["max_steps", "horizon", *algorithms.settings_of(chosen.algorithm)]
+    known = ["max_steps", "horizon", "history", *algorithms.settings_of(chosen.algorithm)]
     if name not in known:
         raise scaling.unknown_name(name, known)
     if getattr(chosen, name) is not None:

@@ -38,6 +38,8 @@ class Options:
     """The steps in an episode; by default the environment's own."""
     continuing: bool = False
     """Run the task with no end, for the long-run mean reward of a step."""
+    history: Count | None = None
+    """Show the policy the last N observations and actions, which it then keeps itself."""
     baseline: str | None = None
     """A rule as file.py:name, or a run folder or policy file: start from it, and keep it unless beaten."""
     env_arg: Assignments = dataclasses.field(default_factory=list)
@@ -123,7 +125,7 @@ def baseline_of(chosen: Options, env: Any) -> Any:
 
 def env_of(chosen: Options) -> Any:
     assert chosen.env is not None
-    return options.make_env(chosen.env, chosen.horizon, _env_args(chosen))
+    return options.make_env(chosen.env, chosen.horizon, _env_args(chosen), chosen.history)
 
 
 def algorithm_of(chosen: Options, env: Any) -> Any:
@@ -141,6 +143,8 @@ def command_of(chosen: Options) -> dict[str, Any]:
     horizon = args.pop("horizon", chosen.horizon)
     texts = {name: repr(value) for name, value in args.items()}
     command = {"env": options.anchored(chosen.env), "env_args": texts, "horizon": horizon}
+    if chosen.history is not None:
+        command["history"] = chosen.history
     if chosen.baseline is not None:
         stored = Path(chosen.baseline)
         command["baseline"] = str(stored.resolve()) if stored.exists() else options.anchored(chosen.baseline)

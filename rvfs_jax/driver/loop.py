@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.driver import background, baseline, chance, chunks, comparing, hazards, scoring
+from rvfs_jax.driver import background, baseline, chance, chunks, comparing, hazards, hindsight, scoring
 from rvfs_jax.driver.record import Best, Record, StageLog
 from rvfs_jax.kernels.risk import Risk
 from rvfs_jax.ledger import Ledger, fold_in
@@ -394,6 +394,17 @@ class Loop:
         now.judged = len(now.rounds)
         self.lap("random")
 
+    def _lacks_memory(self, policy: Any) -> bool:
+        if self.stage is None or not self.stage.may_lack_memory:
+            return False
+        steps = self.budget().hindsight_steps
+        found = self._play(
+            lambda x: hindsight.past_predicts(x, self.sim, policy, steps, self.limits.memory),
+            self._for_the_baseline,
+        )
+        self.lap(hindsight.PHASE)
+        return found
+
     def _conclude(self, stop: Stop) -> None:
         """Hold the best policy against its planner, the baseline and random play."""
         now = self.now
@@ -406,6 +417,8 @@ class Loop:
             if planned and (warning := scoring.shortfall(best.score, planned)):
                 stop = stop._replace(warnings=(*stop.warnings, warning))
             self.lap("score")
+        if best is not None and stop.status != Status.ROUND_LIMIT and self._lacks_memory(best.policy):
+            stop = stop._replace(warnings=(*stop.warnings, hindsight.WARNING))
         if self.baseline is not None and not (now.verdict and now.verdict["gain"]):
             learnt = None if best is None else best.policy
             allowed = self._for_the_baseline if self.limits.is_given else None

@@ -81,6 +81,7 @@ def shortfall(clone: Score, planner: Score) -> str | None:
         return None
     return (
         f"{SHORTFALL} {clone.mean:.4g}, well under the planner's {planner.mean:.4g}. "
-        "The observation may hide state that resets reveal (add it to observe), the policy class may "
-        "not fit (try another as policies), or cloning may need more steps (raise max_steps)."
+        "The observation may hide state that resets reveal (add it to observe, or if the past shows it "
+        "try --recurrent), the policy class may not fit (try another as policies), "
+        "or cloning may need more steps (raise max_steps)."
     )

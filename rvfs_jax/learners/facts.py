@@ -24,12 +24,6 @@ LOW_DIMENSION = 6
 MAX_WHITENED = 2048
 """The default tries no covariance matrix wider than this, so a wider observation is seen as a sketch."""
 
-HIDDEN_STATE = (
-    "The observation hides state: two states that looked the same gave different results for the same "
-    "actions and random numbers. A policy sees only observations, so it may return less than one that is "
-    "told more. If it should know more, add that to observe."
-)
-
 
 class Facts(NamedTuple):
     """What a few random episodes, and then every action from some start states, have shown."""

@@ -267,7 +267,7 @@ class Policy:
     def _act(
         self, carry: PyTree, obs: Observation, layer: Array, legal: Array
     ) -> tuple[PyTree, Array, Array | None]:
-        """The next carry, the action, and if that is a rule's choice its number, which may be out of range."""
+        """The next carry, the action, and for a rule's choice its number, which may be out of range."""
         own, obs, layer = self._read(carry, obs, layer)
         kind = self.kind
         number = None

@@ -8,7 +8,7 @@ import numpy as np
 from rvfs_jax.ledger import Ledger
 from rvfs_jax.probe import steps
 from rvfs_jax.protocol import Simulator, State
-from rvfs_jax.pytrees import concatenate, nbytes, take
+from rvfs_jax.pytrees import concatenate, take
 
 SOURCES = 48
 """The states to step. Each is stepped twice, since chance itself may be what is hidden."""
@@ -18,9 +18,6 @@ _PAIRS = 32
 _DEPTH = 6
 
 MOST_STEPS = 2 * SOURCES + 2 * _PAIRS * _DEPTH
-LEAST_BUDGET = 16 * MOST_STEPS
-
-_RANDOM_LAYERS = 32
 
 
 def _look_alikes(met: steps.Sighting, layers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -69,25 +66,14 @@ def hides_state(ledger: Ledger, sim: Simulator, states: State, layers: np.ndarra
     return False
 
 
-def wander(ledger: Ledger, sim: Simulator, depth: int = _DEPTH) -> tuple[State, np.ndarray]:
+def wander(ledger: Ledger, sim: Simulator) -> tuple[State, np.ndarray]:
     """The live states of the first few layers of random episodes, with their layers."""
     rng = ledger.next_rng()
     met = [steps.starts(ledger, sim, steps.BATCH)]
-    for layer in range(min(depth, sim.horizon - 1)):
+    for layer in range(min(_DEPTH, sim.horizon - 1)):
         met.append(
             steps.step(ledger, sim, layer, met[-1].states, steps.random_actions(rng, sim, met[-1].legal))
         )
     every = concatenate(met)
     layers = np.arange(len(met)).repeat(steps.BATCH)
     return take((every.states, layers), every.live)
-
-
-def shows_in_random_play(ledger: Ledger, sim: Simulator, memory: int) -> bool:
-    """`hides_state` along random episodes, for at most about a twelfth of the steps left."""
-    if ledger.remaining < LEAST_BUDGET:
-        return False
-    room = memory // (8 * nbytes(jax.eval_shape(Simulator.init, sim, ledger.key)))
-    states, layers = wander(
-        ledger, sim, min(min(ledger.remaining // 64, room) // steps.BATCH, _RANDOM_LAYERS)
-    )
-    return hides_state(ledger, sim, states, np.zeros_like(layers) if sim.endless else layers)

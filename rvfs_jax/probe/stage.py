@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from rvfs_jax.learners.facts import HIDDEN_STATE, Facts
+from rvfs_jax.learners.facts import Facts
 from rvfs_jax.ledger import Ledger, OutOfStepsError, fold_in
 from rvfs_jax.probe import count_states, hidden, pilot, steps
 from rvfs_jax.protocol import Simulator, State
@@ -46,8 +46,7 @@ class Probe(Stage):
             found = self.look(ledger)
         except OutOfStepsError:
             found = {}
-        warnings = (HIDDEN_STATE,) if found.get("hidden") else ()
-        return None, Work(ledger.by_phase, ledger.calls, details=found, warnings=warnings)
+        return None, Work(ledger.by_phase, ledger.calls, details=found)
 
     def after(self, rows: Sequence[Row], budget: Budget) -> Stage | Stop:
         if found := rows[-1]["details"]:
@@ -60,11 +59,7 @@ def survey(ledger: Ledger, sim: Simulator, pooled: bool, memory: int) -> Facts:
     facts = pilot.run_pilot(ledger, sim)
     if ledger.remaining < LEAST_TO_COUNT:
         return facts
-    too_many = count_states.too_many(ledger, sim, facts, pooled, memory)
-    # A sweep looks for hidden state itself, among the states of its rounds.
-    return facts._replace(
-        too_many=too_many, hidden=bool(too_many) and hidden.shows_in_random_play(ledger, sim, memory)
-    )
+    return facts._replace(too_many=count_states.too_many(ledger, sim, facts, pooled, memory))
 
 
 class Experiments:

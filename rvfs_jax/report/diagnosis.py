@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rvfs_jax.driver import chance, drift
+from rvfs_jax.driver import chance, drift, hindsight
 from rvfs_jax.driver.scoring import SHORTFALL
 from rvfs_jax.history import Searches, returned_round
-from rvfs_jax.learners.facts import HIDDEN_STATE
 from rvfs_jax.learners.stream.config import BEAM
 from rvfs_jax.run.folder import StoredRun
 
@@ -127,8 +126,13 @@ def _cause(run: StoredRun) -> Advice:
             None,
             "Start from a stable rule (--baseline), or raise max_steps.",
         )
-    if HIDDEN_STATE in warned:
-        return Advice("The observation hides state.", "observe", None, "Add what is missing to observe.")
+    if hindsight.WARNING in warned:
+        return Advice(
+            "The observation hides state.",
+            "recurrent",
+            None,
+            "Train again with --recurrent, or add what is missing to observe.",
+        )
     room = last.get("core_capacity") or given("core_size")
     outgrown = (planned := last.get("core_size", room)) is not None and planned >= (room or 0)
     if status == "core_full" or (failed == "full" and outgrown):

@@ -1,5 +1,6 @@
 """brax environments."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,9 +12,14 @@ from rvfs_envs.adapters._common import AdapterState, JaxAdapter, choose_horizon,
 _USUAL_HORIZON = 1000
 """That of `brax.envs.create`."""
 
+_PRIVILEGED = "privileged_state"
+
 
 class BraxAdapter(JaxAdapter):
     """A brax environment, whose actions run from -1 to 1. A key in `state.info["rng"]` is drawn afresh.
+
+    Where the observation is a dict with a `privileged_state`, as in MuJoCo Playground, that entry is
+    `observe_privileged`, and the policy sees the others.
 
     Args:
         env: the environment, as `brax.envs.get_environment` returns it.
@@ -35,6 +41,8 @@ class BraxAdapter(JaxAdapter):
             self.time_limit = -(-length // getattr(env, "action_repeat", 1)), "episode_length"
         self.horizon = choose_horizon(name, horizon or (self.time_limit or (_USUAL_HORIZON,))[0])
         self._settle(name)
+        if isinstance(seen := self._template.observation, Mapping) and _PRIVILEGED in seen:
+            self.observe_privileged = lambda state: state.observation[_PRIVILEGED]
         prove(self, name, self._own_step)
 
     def _reset(self, key: jax.Array) -> AdapterState:
@@ -53,10 +61,19 @@ class BraxAdapter(JaxAdapter):
 
     def _own_step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[Any, ...]:
         after = self._step(key, state, action)
-        return after.obs, after.reward, after.done
+        return _public(after.obs), after.reward, after.done
 
     def _advance(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, Any]:
         return _wrap(after := self._step(key, state, action)), after.reward
+
+    def observe(self, state: AdapterState) -> Any:
+        return _public(state.observation)
+
+
+def _public(observation: Any) -> Any:
+    if not isinstance(observation, Mapping) or _PRIVILEGED not in observation:
+        return observation
+    return {name: x for name, x in observation.items() if name != _PRIVILEGED}
 
 
 def _wrap(inner: Any) -> AdapterState:

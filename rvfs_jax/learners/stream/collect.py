@@ -172,7 +172,7 @@ class Collector:
     risk: Risk | None
 
     def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Heads, Extremes | None]:
-        """`config.length` calls. It also gives the outputs `[N]` where the rows stop, valued as `Steps` are."""
+        """`config.length` calls. It also gives outputs `[N]` where the rows stop, valued as in `Steps`."""
         config = self.config
         moving, acting, choosing = forks(key, 3)
         noise = self.sim.actions.noise(acting, config.length, config.envs + config.counterfactuals)

@@ -115,6 +115,7 @@ def _plan(
     config = settings.configure(key, sim, steps if budget.is_given else NOMINAL_STEPS, budget.memory, draws)
     scoring = _scoring(settings, sim, steps, budget.episode_steps, config.batch)
     learning = int((1 - _SPARE_SHARE) * steps) - scoring.episodes_left(0) * budget.episode_steps
+    learning -= 0 if settings.recurrent else budget.hindsight_steps
     if learning < config.batch:  # A tiny budget has no rematch.
         learning = min(steps - scoring.last_batches * scoring.batch * budget.episode_steps, config.batch)
     if learning < config.batch:
@@ -180,6 +181,10 @@ class Period(Stage):
     @property
     def continues(self) -> bool:  # type: ignore[override]
         return self.index > 0
+
+    @property
+    def may_lack_memory(self) -> bool:  # type: ignore[override]
+        return not self.settings.recurrent
 
     @property
     def step(self) -> Partial:  # type: ignore[override]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.history import metrics, score_of
-from rvfs_jax.learners.facts import HIDDEN_STATE, Experiments, Facts
+from rvfs_jax.learners.facts import Experiments, Facts
 from rvfs_jax.learners.sweep import plans, rounds, verdict
 from rvfs_jax.learners.sweep.classes import Recipe
 from rvfs_jax.learners.sweep.config import Plan
@@ -151,10 +151,8 @@ class Round(Stage):
         state = State(lasting=made.lasting, policy=made.state.policy)
         if not made.info.starved and (correction := self._correction(ledger, made, facts)):
             facts, note = correction
-            warnings = (HIDDEN_STATE,) if facts.hidden else ()
             details["issue"] = details["issue"] or "shortfall"
-            said = {"notes": (note,), "warnings": warnings}
-            return state, work("corrected", facts, details, provisional=True, **scored, **said)
+            return state, work("corrected", facts, details, provisional=True, notes=(note,), **scored)
 
         settings = self.course.setup.settings
         departures = plans.departures(self.plan, self.learner.shapes, settings, max(made.core_sizes))
@@ -240,6 +238,10 @@ class Round(Stage):
             failed=issue or None,
             failed_layers=verdict.failed_layers(made.found, issue),
         )
+
+    @property
+    def may_lack_memory(self) -> bool:  # type: ignore[override]
+        return self.course.facts.hidden
 
     # What follows
 
