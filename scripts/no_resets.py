@@ -4,7 +4,6 @@ Both obey masks and see the time. Each gives a function from a key to its traine
 """
 
 import dataclasses
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,10 +43,11 @@ PQN = {  # purejaxql's settings for MinAtar, and for gymnax's vector tasks
     ),
 }
 PQN["window"] = PQN["grid"]
-PPO = {  # PureJaxRL's settings for MinAtar and for vector tasks, and xminigrid's for one task
+PPO = {  # PureJaxRL's settings for MinAtar, for vector tasks and for memory, and xminigrid's for one task
     "grid": Settings(64, 128, 4, 8, 5e-3, 0.95, (64, 64)),
     "vector": Settings(4, 128, 4, 4, 2.5e-4, 0.95, (64, 64), tanh=True, standardise=True),
     "window": Settings(8192, 16, 1, 16, 1e-3, 0.95, (256, 256), convolution=True, memory=1024),
+    "memory": Settings(4, 128, 4, 4, 2.5e-4, 0.95, (128, 128), standardise=True, memory=128),  # with a GRU
     "crafting": Settings(1024, 64, 4, 8, 2e-4, 0.8, (512, 512, 512), tanh=True),  # Craftax's own baseline
 }
 
@@ -239,7 +239,7 @@ def _train(
 
 @dataclasses.dataclass(eq=False)
 class Trained:
-    """A peer's policy, which is scored on `remembering(env)`: there the state also holds its memory."""
+    """A peer's policy, whose carry is its memory."""
 
     sim: Simulator
     network: Network
@@ -249,31 +249,14 @@ class Trained:
 
     uses_simulator = True  # So that it is given a key.
 
-    def _look(self, state: Any, layer: jax.Array, memory: jax.Array) -> Any:
+    def initial_carry(self) -> jax.Array:
+        return jnp.zeros(self.network.settings.memory)
+
+    def step(self, key: jax.Array, memory: jax.Array, state: Any, layer: jax.Array) -> tuple[Any, jax.Array]:
         seen = _standard(self.scales, self.sim.observe(state)), layer / self.sim.horizon, memory
-        return jax.tree.map(
-            lambda x: x[0], self.network.apply(self.params, *jax.tree.map(lambda x: x[None], seen))
-        )
-
-    def __call__(self, key: jax.Array, state: Any, layer: jax.Array) -> jax.Array:
-        scores = jnp.where(self.sim.legal(state[0]), self._look(*state)[0], -jnp.inf)
-        return jax.random.categorical(key, scores) if self.sampled else scores.argmax()
-
-    def remembering(self, env: Any) -> Any:
-        sim = Simulator.of(env)
-
-        def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, jax.Array]:
-            moved = sim.step(key, state[0], action)
-            return (moved.state, state[1] + 1, self._look(*state)[1]), moved.reward
-
-        return types.SimpleNamespace(
-            horizon=sim.horizon,
-            num_actions=sim.num_actions,
-            init=lambda key: (sim.init(key), jnp.int32(0), jnp.zeros(self.network.settings.memory)),
-            step=step,
-            observe=lambda state: sim.observe(state[0]),
-            is_terminal=lambda state: ~sim.live(state[0]),
-        )
+        scores, memory = self.network.apply(self.params, *jax.tree.map(lambda x: x[None], seen))
+        scores = jnp.where(self.sim.legal(state), scores[0], -jnp.inf)
+        return memory[0], jax.random.categorical(key, scores) if self.sampled else scores.argmax()
 
 
 def pqn(env: Any, budget: int, settings: Settings, reward_scale: float = 1.0) -> Any:

@@ -44,8 +44,10 @@ def peer(name: str, variant: str, env: Any, task: Task) -> Learn | None:
     """`small` has a smaller batch, `conv` a convolution too, and `undiscounted` a discount of 1."""
     if (settings := getattr(no_resets, name).get(task.kind)) is None:
         return None
+    if getattr(env, "action_bounds", None) is not None:
+        return None
     applies = {
-        "small": task.kind != "vector",  # Those were published for a budget under ours.
+        "small": task.kind not in ("vector", "memory"),  # Those were published for a budget under ours.
         "conv": task.kind == "grid",
         "undiscounted": env.horizon <= 100,
     }

@@ -28,7 +28,6 @@ class Task(NamedTuple):
 
     def score(self, key: jax.Array, env: Any, policy: Any) -> rvfs.Score:
         env = Solved(env) if self.kind in ("window", "goal") else env
-        env = policy.remembering(env) if hasattr(policy, "remembering") else env
         score = rvfs.evaluate(key, env, policy, self.episodes, steps=self.steps)
         # A goal may pay at each step at which it is held.
         return rvfs.Score.of(score.returns > 0) if self.kind == "goal" else score
@@ -101,6 +100,7 @@ MEMORY_TASKS = {
     "memory-chain": Task("gymnax:MemoryChain-bsuite", None, 1_000_000, "memory", {"memory_length": 30}),
     "blind-cartpole": Task(f"{HIDING}:cartpole", None, 1_000_000, "memory"),
     "blind-pendulum": Task(f"{HIDING}:pendulum", None, 1_000_000, "memory"),
+    "blind-pendulum-grid": Task(f"{HIDING}:pendulum", None, 1_000_000, "memory", {"bins": 5}),  # for PPO
     "repeat-first": Task(f"{HIDING}:Repeat", None, 1_000_000, "memory"),
     "repeat-previous": Task(f"{HIDING}:Repeat", None, 1_000_000, "memory", {"lag": 3}),
     "microgrid": Task("microgrid", None, 2_000_000, "memory", episodes=100_000),

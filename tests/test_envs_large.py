@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 from rvfs_envs import make
+from rvfs_envs.microgrid import USUAL_LOADS
 from test_envs_support import assert_mean, keys, returns
 
 
@@ -103,7 +104,7 @@ def test_microgrid_has_the_stated_optimum_and_pays_it():
     value, table = np.zeros((41, 25, 2)), []
     for hour in reversed(range(48)):
         sun = np.sin((hour - 12) * np.pi / 12)
-        price, load = 55 + 20 * sun + 25 * (level - 3), np.round(9 + 3 * sun) / 4 + shock
+        price, load = 55 + 20 * sun + 25 * (level - 3), USUAL_LOADS[hour % 24] / 4 + shock
         supply = 3 + 2 * on
         power = np.clip(np.minimum(asked, np.maximum(supply - load, 0)), -charge, 6 - charge)
         served = np.minimum(load + power, supply)

@@ -160,10 +160,10 @@ def test_the_warning_names_the_flag_unless_the_belief_is_shown(shows_belief, rec
     assert result.steps_by_phase["hindsight"] == 6000 and result.simulator_steps <= 300_000
 
 
-def test_a_sweep_that_lacks_a_cue_warns_too():
+def test_a_sweep_that_lacks_a_bit_warns_too():
     with pytest.warns(UserWarning, match="--recurrent"):
-        result = rvfs.train(KEY, rvfs_envs.make("t-maze", corridor=3))
-    assert result.schedule == "sweep"
+        result = rvfs.train(KEY, Recall(), rvfs.RVFS(schedule="sweep", num_samples=16), max_steps=200_000)
+    assert 3500 < result.steps_by_phase["hindsight"] <= 4000
 
 
 def _trading(obs, layer, legal=None):

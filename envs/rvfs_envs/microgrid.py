@@ -1,7 +1,7 @@
 """A battery, a generator and a capped link to the grid, under a price whose regime is hidden."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ WEAR_COST = 6.0
 UNSERVED_COST = 100.0
 START_COST = 150.0
 
+USUAL_LOADS = (9, 8, 8, 7, 6, 6, 6, 6, 6, 7, 8, 8, 9, 10, 10, 11, 12, 12, 12, 12, 12, 11, 10, 10)
+"""For each hour of the day, in quarters of a MW."""
+
 LOAD_SHOCKS = (-0.5, 0.0, 0.5, 1.5)
 SHOCK_PROBABILITIES = (0.3, 0.35, 0.25, 0.1)
 
@@ -37,10 +40,6 @@ def level_probabilities() -> np.ndarray:
     return np.stack([np.pad(heads, (0, _REGIME_LEVELS)), np.pad(heads, (_REGIME_LEVELS, 0))])
 
 
-def _daylight(hour: Any) -> jax.Array:
-    return jnp.sin((hour % 24 - 12) * jnp.pi / 12)
-
-
 class State(NamedTuple):
     hour: jax.Array  # int32
     charge: jax.Array
@@ -52,11 +51,11 @@ class State(NamedTuple):
 
     @property
     def price(self) -> jax.Array:
-        return 55 + 20 * _daylight(self.hour) + 25.0 * (self.level - _COINS // 2)
+        return 55 + 20 * jnp.sin((self.hour % 24 - 12) * jnp.pi / 12) + 25.0 * (self.level - _COINS // 2)
 
     @property
     def load(self) -> jax.Array:
-        return jnp.round(9 + 3 * _daylight(self.hour)) / 4 + self.shock
+        return jnp.asarray(USUAL_LOADS, jnp.float32)[self.hour % 24] / 4 + self.shock
 
 
 @pytree

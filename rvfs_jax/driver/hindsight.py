@@ -37,7 +37,7 @@ _MOST_ENTRIES = 1024
 
 _ENDLESS_STEPS = 200
 _LEAST_EPISODES = 16
-_MOST_ROWS = 12_000
+_MOST_ROWS = 20_000
 _FOLDS = 4
 
 _DISCOUNTS = 0.8, 0.98
@@ -53,7 +53,7 @@ _ERRORS = 3.5
 _LEAST_SHARE = 0.005
 """The past must explain this share of the return's variance, and lie so many standard errors above 0."""
 
-_MISFIT = 0.015
+_MISFIT = 0.012
 """Nor does it count up to this share of what the present explains: a fit to that misses a little, which the
 past can make up for even where nothing is hidden."""
 
@@ -169,7 +169,7 @@ def _features(rng: np.random.Generator, played: Played, rows: Rows) -> tuple[np.
 
 
 def _returns(played: Played, rows: Rows) -> np.ndarray:
-    """`[N, m]`: for each discount under which they vary, less each layer's mean, and of variance 1."""
+    """`[N, m]`: those that vary, less each layer's mean, and of variance 1."""
     layers, _ = rows
     backward = np.where(played.live, played.rewards, 0).astype(np.float64)[::-1]
     returns = np.stack([scipy.signal.lfilter([1], [1, -x], backward, 0)[::-1][rows] for x in _DISCOUNTS], 1)
@@ -182,7 +182,8 @@ def _returns(played: Played, rows: Rows) -> np.ndarray:
 def is_shown(rng: np.random.Generator, played: Played) -> bool:
     """Whether some view of the past explains enough of some return."""
     layers, episodes = np.nonzero(played.live)
-    if len(np.unique(episodes[layers > 0])) < _LEAST_EPISODES:
+    totals = np.where(played.live, played.rewards, 0).sum(0)
+    if len(np.unique(episodes[layers > 0])) < _LEAST_EPISODES or not np.ptp(totals):
         return False
     chosen = rng.permutation(len(layers))[:_MOST_ROWS]
     rows = layers[chosen], episodes[chosen]

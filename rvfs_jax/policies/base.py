@@ -176,6 +176,8 @@ class Policy:
                 "This policy's task has a mask, and without it the policy would take illegal actions. Pass "
                 "legal=env.legal_actions(state)."
             )
+        if layer is None and self.horizon:  # It may be the carry that was left out.
+            self._check_carry(carry)
         carry, action, number = self._act(carry, obs, *self._checked(obs, layer, legal))
         if number is not None and not isinstance(number, jax.core.Tracer):
             self.kind.refuse(self.kind.breach(number, self.kind.joined(None), None), "The rule")
@@ -198,6 +200,10 @@ class Policy:
             "Begin each episode with carry = policy.initial_carry(), and at each step call "
             f"carry, action = policy.step({arguments})."
         )
+
+    def _check_carry(self, carry: PyTree) -> None:
+        is_learnt = not isinstance(self.family.value, Rule)
+        inputs.check_carry(carry, self.initial_carry(), is_learnt, self._right_call)
 
     def overruled(self, carry: PyTree, action: Array) -> PyTree:
         """The carry from `step`, had it chosen `action`, in the form that a simulator takes."""
@@ -249,7 +255,7 @@ class Policy:
     def _read(self, carry: PyTree, obs: Observation, layer: Array) -> tuple[PyTree, Observation, Array]:
         """The network's or the rule's own carry, what it sees, and the layer."""
         family = self.family.value
-        inputs.check_carry(carry, self.initial_carry(), not isinstance(family, Rule), self._right_call)
+        self._check_carry(carry)
         past, own = carry if self.history_window else (None, carry)
         if past is None or windows.is_window(obs):
             obs = inputs.conformed(obs, self.names, self.spec)

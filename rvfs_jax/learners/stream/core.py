@@ -69,7 +69,5 @@ class Core(NamedTuple):
         first = (drawn - self.entries.layer[drawn] % length).clip(0)
         places = (first + jnp.arange(length, dtype=jnp.int32)[:, None]) % size
         entries = take(self.entries, places)
-        follows = (
-            (entries.layer == jnp.roll(entries.layer, 1, 0) + 1) & (places != self.next) & (places > first)
-        )
-        return entries, follows
+        follows = (entries.layer == jnp.roll(entries.layer, 1, 0) + 1) & (places != self.next)
+        return entries, follows.at[0].set(False)

@@ -160,7 +160,10 @@ class Learner(Sweep):
     def policy(self, state: State) -> Policy:
         """The executable policy of the last round."""
         sizes = self.sim.horizon, self.sim.own_actions.num_actions
-        return Policy(self.policy_class, state.policy, *sizes, self.spec).acting_in(self.sim)
+        window = self.sim.history_window
+        return Policy(self.policy_class, state.policy, *sizes, self.spec, history_window=window).acting_in(
+            self.sim
+        )
 
     @jax.jit
     def init(self, key: Array) -> State:
