@@ -17,7 +17,7 @@ plugins:
 nav:
   - index.md
   - Start: [tutorial.md, from-a-rule.md, suitability.md, protocol.md, environments.md]
-  - Use: [command-line.md, runs.md, planning.md, studies.md, devices.md, kernels.md, learners.md]
+  - Use: [command-line.md, runs.md, planning.md, memory.md, studies.md, devices.md, kernels.md, learners.md]
   - Algorithms: [rvfs.md, sweep.md, stream.md, search.md, values.md, exo-and-simgolf.md]
   - Evidence: [results.md, speed.md, paper.md, theory.md]
   - Reference: [reference.md, glossary.md, contributing.md]

@@ -4,6 +4,7 @@ kernels  steps a second of each kernel, by batch size
 rate     a whole warm `train` on the noisy lock, and where its steps and time go
 cold     the command on `lock`, H = 100, with no compilation cache
 breakout warm time until PPO's final score is reached, beside PPO's whole run
+memory   warm time for a step with a GRU, beside one without
 tenfold  time and memory for ten times the draws or episodes
 devices  four devices against one
 sharing  two CPU devices on a core each against one, on a wide batch of the stream
@@ -291,6 +292,32 @@ def cold(args: argparse.Namespace) -> list[study.Row]:
     return rows
 
 
+def memory(args: argparse.Namespace) -> list[study.Row]:
+    """The warm time of the stream's iterations with a GRU and without, each in a process of its own."""
+    rows = []
+    for label in ["quick"] if args.quick else ["t-maze", "microgrid", "lost-sales", "dispatch"]:
+        runs = [(label, recurrent, 20_000 if args.quick else 400_000) for recurrent in (False, True)]
+        (plain, _), (seconds, peak) = study.in_new_processes(_iterations, runs)
+        rows.append({"task": label, "seconds": plain, "recurrent_seconds": seconds, "peak_gib": peak})
+        print(
+            f"{label}: {seconds:.1f} s against {plain:.1f}, or {seconds / plain:.2f} times, in {peak:.2f} GiB"
+        )
+    return rows
+
+
+def _iterations(label: str, recurrent: bool, steps: int) -> tuple[float, float]:
+    """The seconds for the first `steps` of a run of the task's own budget, and the process's peak GiB."""
+    task = EVERY[label]
+    learner = rvfs.learner(task.make(), rvfs.Stream(recurrent=recurrent), max_steps=max(task.budget, steps))
+    key = jax.random.key(0)
+    step = compiled_step(learner)
+    state, _ = advance(key, step, learner.init(key), 0, 1)
+    began = time.perf_counter()
+    while (first := int(state.iteration)) < steps // learner.config.batch:
+        state, _ = advance(key, step, state, first, 8)
+    return time.perf_counter() - began, study.peak_gib()
+
+
 def breakout(args: argparse.Namespace) -> list[study.Row]:
     """The pilot and the iterations are timed. The policy is scored off the clock, 50 times a run."""
     task, rows = EVERY["quick" if args.quick else "breakout"], []
@@ -401,7 +428,7 @@ def one_study(args: argparse.Namespace) -> list[study.Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    every = kernels, rate, cold, breakout, tenfold, devices, sharing, seeds, host, loop, many
+    every = kernels, rate, cold, breakout, memory, tenfold, devices, sharing, seeds, host, loop, many
     parts = {part.__name__: part for part in every}
     parts["study"] = one_study
     parser = study.options(__doc__, parts)

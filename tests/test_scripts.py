@@ -127,7 +127,7 @@ def test_a_peer_with_memory_recalls_what_it_no_longer_sees():
     env, key = Cue(), jax.random.key(0)
     settings = peers.Settings(32, 8, 2, 2, 1e-2, 0.95, (16,), standardise=True, memory=8)
     greedy = peers.ppo(env, 10_000, settings)(key)[0][0]
-    assert rvfs.evaluate(key, greedy.remembering(env), greedy).mean == 1
+    assert rvfs.evaluate(key, env, greedy).mean == 1
 
 
 def test_verdicts(capsys):

@@ -39,6 +39,12 @@ def test_a_stored_rule_keeps_its_keywords_and_asks_for_its_mask():
         policy(3, 0)
 
 
+def test_a_stored_policy_still_remembers_the_same():
+    path = regenerate.HERE / "policy-v7" / "memory"
+    found = regenerate.remembered_actions(rvfs.load(path.with_suffix(".safetensors")))
+    np.testing.assert_allclose(found, json.loads(path.with_suffix(".json").read_text()), atol=1e-4)
+
+
 def test_a_stored_policy_still_gives_its_points():
     policy = rvfs.load(regenerate.HERE / "policy-v2" / "points.safetensors")
     actions = jax.vmap(policy, (0, None))(regenerate.OBSERVATIONS, 0)

@@ -169,6 +169,23 @@ def write_rule(path):
         )
 
 
+def remembered_actions(policy):
+    """Along six steps of `microgrid`, on readings that follow no law."""
+    carry, actions = policy.initial_carry(), []
+    for layer, noise in enumerate(np.sin(np.arange(36.0) ** 2).reshape(6, 6)):
+        carry, action = policy.step(carry, [3, 0.5, 80, 2, 0, 0] + [2, 0.5, 40, 1, 1, 1] * noise, layer)
+        actions.append(action.tolist())
+    return actions
+
+
+def write_memory(path):
+    """A GRU that also reads a window."""
+    env = rvfs_envs.with_history(rvfs_envs.make("microgrid", 6), 3)
+    policy = rvfs.train(jax.random.key(0), env, rvfs.Stream(hidden=4, recurrent=True), max_steps=5000).policy
+    rvfs.save(path / "memory.safetensors", policy)
+    (path / "memory.json").write_text(json.dumps(remembered_actions(policy)))
+
+
 def write_stream_run(path):
     write_run(path, stream_sample, lambda progress: progress.simulator_steps > 8000)
 
@@ -182,6 +199,7 @@ if __name__ == "__main__":
         ("policy-v4", write_kinds),
         ("policy-v5", write_smooth),
         ("policy-v6", write_rule),
+        ("policy-v7", write_memory),
         (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),
         (f"stream-run-v{period.VERSION}", write_stream_run),
