@@ -81,6 +81,15 @@ def put(tree: T, index: Any, rows: PyTree) -> T:
     )
 
 
+def dropping(array: Any, rows: Any) -> Any:
+    """`array.at[rows]`, to update with `mode="drop"`, where a row past the end stands for none.
+
+    Under `vmap`, a GPU's deterministic scatter writes a row just past the end to the next array of the batch.
+    One that is far past it is dropped.
+    """
+    return array.at[jax.numpy.where(rows < len(array), rows, 1 << 30)]
+
+
 def repeat(tree: T, count: int) -> T:
     """`count` copies, along a new leading axis."""
     return jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (count, *x.shape)), tree)

@@ -67,7 +67,8 @@ def test_seeds_share_a_trace_and_types_are_stable(name, x64):
     @jax.jit
     def run(env, key):
         traces.append(name)
-        return episode(env, lambda key, state, layer: layer % 2, key)
+        shape = np.shape(getattr(env, "action_bounds", [0])[0])
+        return episode(env, lambda key, state, layer: jnp.full(shape, layer % 2), key)
 
     other = {"noise": 0.01} if name == "maze" else {"seed": 1} if "seed" in BUILT_IN[name] else {}
     with jax.enable_x64(x64):

@@ -16,6 +16,7 @@ from hiding_envs import Echoing, Recall, Wearing
 from rvfs_jax.cli import main
 from rvfs_jax.learners.stream.carries import Carries
 from rvfs_jax.learners.stream.core import Core, Entries
+from rvfs_jax.policies import memory
 
 KEY = jax.random.key(0)
 BITS = np.float32([1, 0, 0, 1, 1, 0])
@@ -217,6 +218,25 @@ def test_along_a_sequence_the_network_gives_what_its_steps_do(result):
     stored = jnp.stack(carries[:-1]).at[follows, : actor.memory_width].set(7)  # which it must not read
     found = actor.along(params, {"bit": BITS}, jnp.arange(6), np.ones((6, 2), bool), stored, follows[:, None])
     np.testing.assert_allclose(found.value, values, rtol=2e-3)
+
+
+def test_the_gradient_through_time_is_that_of_the_steps():
+    weights = memory.init(KEY, 4, 10)
+    inputs, carries = (jax.random.normal(KEY, (7, 2, size)).at[..., -1].set(1) for size in (5, 6))
+    follows = np.arange(14).reshape(7, 2) % 5 > 1
+
+    def by_steps(weights, carries, inputs, follows):
+        states = [carries[0, :, :4]]
+        for carry, x, goes_on in zip(carries, inputs, follows, strict=True):
+            carry = carry.at[:, :4].set(jnp.where(goes_on[:, None], states[-1], carry[:, :4]))
+            states.append(jax.vmap(memory.step, (None, 0, 0))(weights, carry, x))
+        return jnp.stack(states[1:])
+
+    def gradient(unroll):
+        return jax.grad(lambda w, x: jnp.sin(unroll(w, carries, x, follows)).sum(), (0, 1))(weights, inputs)
+
+    with jax.default_matmul_precision("highest"):
+        chex.assert_trees_all_close(gradient(memory.unroll), gradient(by_steps), atol=1e-5)
 
 
 def test_its_steps_are_counted_exactly_and_seeds_run_as_one_program():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.protocol import State, as_arrays
+from rvfs_jax.pytrees import dropping
 
 
 class CoreSet(NamedTuple):
@@ -46,7 +47,7 @@ class CoreSet(NamedTuple):
         wanted = jnp.ones(len(actions), bool) if wanted is None else wanted
         slots = jnp.where(wanted, self.size + jnp.cumsum(wanted) - 1, capacity)
         states, actions = jax.tree.map(
-            lambda old, new: jnp.asarray(old).at[slots].set(new, mode="drop"),
+            lambda old, new: dropping(jnp.asarray(old), slots).set(new, mode="drop"),
             (self.states, self.actions),
             (states, jnp.asarray(actions, jnp.int32)),
         )

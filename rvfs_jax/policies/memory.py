@@ -5,6 +5,8 @@ A carry is one vector: the unit's state, the last action, and a 1 once the episo
 
 from __future__ import annotations
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,10 +16,11 @@ from jax import Array
 from rvfs_jax.actions import Actions
 from rvfs_jax.policies.trunk import Params
 
-_GATES = "reset", "keep", "candidate"
+_GATES = 3
+"""Weights hold them side by side: what resets, what keeps, and the candidate."""
 
 _LONGEST = 1000
-"""The most steps for which a new unit keeps what it holds."""
+"""A longer horizon, or none, counts as this."""
 
 
 def blank(width: int, kind: Actions) -> Array:
@@ -29,33 +32,28 @@ def carry_of(state: Array, kind: Actions, sample: Array) -> Array:
     return jnp.concatenate([state, kind.encoded(sample), jnp.ones(1, jnp.float32)])
 
 
-def init(key: Array, inputs: int, width: int, horizon: int | None) -> Params:
-    """Entries begin by keeping for times from one step to the horizon (Tallec and Ollivier 2018)."""
-    weights = {}
-    for name, (first, second) in zip(_GATES, jax.random.split(key, (len(_GATES), 2)), strict=True):
-        weights[name] = {
-            "input": nn.initializers.lecun_normal()(first, (inputs, width), jnp.float32),
-            "state": nn.initializers.lecun_normal()(second, (width, width), jnp.float32),
-            "bias": jnp.zeros(width, jnp.float32),
-        }
+def init(key: Array, width: int, horizon: int | None) -> Params:
+    """Entries begin by keeping for times from one step to a few horizons (Tallec and Ollivier 2018)."""
+    matrices = jax.random.normal(key, (2, width, _GATES * width), jnp.float32) / width**0.5
     times = np.geomspace(0.5, 4 * min(horizon or _LONGEST, _LONGEST), width)
-    weights["keep"]["bias"] = jnp.asarray(np.log(times), jnp.float32)
-    return weights
+    bias = jnp.asarray(np.pad(np.log(times), width), jnp.float32)
+    return {"input": matrices[0], "state": matrices[1], "bias": bias}
 
 
-def _joined(weights: Params, name: str) -> Array:
-    return jnp.concatenate([weights[gate][name] for gate in _GATES], -1)
+def _drive(weights: Params, features: Array, carry: Array) -> Array:
+    """What the features add to each gate. It reads as many as it is wide, which halves its cost.
+
+    A blank memory has nothing to keep, so it is written in full.
+    """
+    width = len(weights["input"])
+    is_keep = np.arange(_GATES * width) // width == 1
+    drive = features[..., :width] @ weights["input"] + weights["bias"]
+    return jnp.where(is_keep & (carry[..., -1:] == 0), -20, drive)
 
 
-def _drive(weights: Params, inputs: Array, carry: Array) -> Array:
-    """What the inputs add to each gate. A blank memory has nothing to keep, so it is written in full."""
-    reset, keep, candidate = jnp.split(inputs @ _joined(weights, "input") + _joined(weights, "bias"), 3, -1)
-    return jnp.concatenate([reset, jnp.where(carry[..., -1:] > 0, keep, -20), candidate], -1)
-
-
-def _advance(matrix: Array, state: Array, drive: Array) -> Array:
+def _advance(state: Array, recalled: Array, drive: Array) -> Array:
+    """`recalled` is what the state adds to each gate. Each entry of the result depends on its own alone."""
     width = state.shape[-1]
-    recalled = state @ matrix
     reset, keep = jnp.split(nn.sigmoid(drive[..., : 2 * width] + recalled[..., : 2 * width]), 2, -1)
     candidate = jnp.tanh(drive[..., 2 * width :] + reset * recalled[..., 2 * width :])
     return candidate + keep * (state - candidate)
@@ -63,18 +61,50 @@ def _advance(matrix: Array, state: Array, drive: Array) -> Array:
 
 def step(weights: Params, carry: Array, inputs: Array) -> Array:
     """The unit's state once it has read the inputs."""
-    state = carry[: len(weights["keep"]["bias"])]
-    return _advance(_joined(weights, "state"), state, _drive(weights, inputs, carry))
+    state = carry[: len(weights["state"])]
+    return _advance(state, state @ weights["state"], _drive(weights, inputs, carry))
 
 
 def unroll(weights: Params, carries: Array, inputs: Array, follows: Array) -> Array:
     """`step` along `[T, B]` sequences. A step that `follows` the one before takes its state from that one."""
-    matrix = _joined(weights, "state")
+    matrix = weights["state"]
+    follows = jnp.asarray(follows).at[0].set(False)[..., None]
+    return _recur(matrix, _drive(weights, inputs, carries), carries[..., : len(matrix)], follows)
 
+
+@jax.custom_vjp
+def _recur(matrix: Array, drives: Array, stored: Array, follows: Array) -> Array:
     def one(state: Array, given: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        stored, drive, follows = given
-        state = _advance(matrix, jnp.where(follows[:, None], state, stored), drive)
+        drive, stored, follows = given
+        state = jnp.where(follows, state, stored)
+        state = _advance(state, state @ matrix, drive)
         return state, state
 
-    stored = carries[..., : len(matrix)]
-    return jax.lax.scan(one, stored[0], (stored, _drive(weights, inputs, carries), follows))[1]
+    return jax.lax.scan(one, stored[0], (drives, stored, follows))[1]
+
+
+def _recur_forward(matrix: Array, drives: Array, stored: Array, follows: Array) -> tuple[Array, Any]:
+    states = _recur(matrix, drives, stored, follows)
+    return states, (matrix, drives, jnp.where(follows, jnp.roll(states, 1, 0), stored), follows)
+
+
+def _recur_backward(kept: Any, gradients: Array) -> tuple[Array, Array, None, None]:
+    """Backpropagation through time, with all but one product a step taken out of the loop."""
+    matrix, drives, before, follows = kept
+    _, pull_back = jax.vjp(_advance, before, before @ matrix, drives)
+    by_state, by_recalled, by_drive = pull_back(jnp.ones_like(gradients))
+    transposed = jax.lax.optimization_barrier(matrix.T)  # Or XLA would transpose it at every step.
+
+    def one(later: Array, given: tuple[Array, ...]) -> tuple[Array, Array]:
+        gradient, by_state, by_recalled, follows = given
+        total = gradient + later
+        earlier = total * by_state + (jnp.tile(total, _GATES) * by_recalled) @ transposed
+        return jnp.where(follows, earlier, 0), total
+
+    given = gradients, by_state, by_recalled, follows
+    totals = jnp.tile(jax.lax.scan(one, jnp.zeros_like(gradients[0]), given, reverse=True)[1], _GATES)
+    by_matrix = jax.lax.collapse(before, 0, 2).T @ jax.lax.collapse(totals * by_recalled, 0, 2)
+    return by_matrix, totals * by_drive, None, None
+
+
+_recur.defvjp(_recur_forward, _recur_backward)

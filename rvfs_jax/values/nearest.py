@@ -16,7 +16,7 @@ from rvfs_jax.checks import check_count
 from rvfs_jax.features import fingerprint, flatten, matmul, same
 from rvfs_jax.policies import nearest as nearest_policy
 from rvfs_jax.protocol import Observation
-from rvfs_jax.pytrees import PyTree
+from rvfs_jax.pytrees import PyTree, dropping
 from rvfs_jax.values.base import PASS, Candidates, Regression, Selection
 
 _FAR = 100.0
@@ -147,7 +147,7 @@ def _share_out(cover: neighbours.Cover, mask: Array, capacity: int) -> Array:
     count = len(mask)
     rows = jnp.arange(count, dtype=jnp.int32)
     slots = jnp.where(jnp.arange(capacity) < cover.size, cover.centres, count)
-    is_centre = jnp.zeros(count, bool).at[slots].set(True, mode="drop")
+    is_centre = dropping(jnp.zeros(count, bool), slots).set(True, mode="drop")
     cell = jnp.where(mask, cover.owner, capacity)
     order = jnp.argsort(2 * cell + ~is_centre).astype(jnp.int32)
     cell = cell[order]

@@ -16,8 +16,8 @@ from rvfs_jax.checks import check_key
 from rvfs_jax.kernels.extremes import Extremes
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.risk import Risk
-from rvfs_jax.learners.stream import advantages, fit, privileged, resets
-from rvfs_jax.learners.stream.advantages import Examples, Experience
+from rvfs_jax.learners.stream import advantages, fit, hints, privileged, resets
+from rvfs_jax.learners.stream.advantages import Experience
 from rvfs_jax.learners.stream.carries import Rememberers
 from rvfs_jax.learners.stream.collect import Batch, Collector, Rows, Steps, lent_rows
 from rvfs_jax.learners.stream.config import Config
@@ -35,12 +35,6 @@ from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.protocol import Fault, Simulator, all_finite
 from rvfs_jax.pytrees import Bundle, by_name, from_names, repeat, select, to_device
-
-_HINT_SHARE = 1 / 8
-"""The steps of paths in a gradient step, beside its minibatch."""
-
-_LONGEST_HINT = 256
-"""With memory, the most steps of a path through which one gradient flows."""
 
 _LEAST_ON_POLICY = 1 / 8
 """An iteration in which searches leave the environments less than this share of the steps is not fitted."""
@@ -379,7 +373,7 @@ class Learner:
             weights,
             experience,
             fit.minibatches(shuffling, config, steps),
-            self._hints(hinting, state.shards.paths),
+            hints.sample(hinting, self.sim, config, state.shards.paths),
             not config.accelerated,
             devices,
         )
@@ -389,34 +383,6 @@ class Learner:
             trained = trained | {"spread": jnp.maximum(trained["spread"], floor)}
             model = model._replace(params=model.params | {"weights": trained})
         return model, losses
-
-    def _hints(self, key: Array, paths: Core) -> Examples | None:
-        """`[updates, n]` steps of paths, as sequences if there is memory. With none yet, they weigh 0."""
-        sim = self.sim
-        config = self.config
-        if not (count := int(_HINT_SHARE * config.minibatch) if config.slots else 0):
-            return None
-        follows = None
-        if config.memory_width:
-            length = min(sim.horizon, _LONGEST_HINT)
-            sequences = -(-count // length)
-            count = sequences * length
-            entries, follows = jax.vmap(lambda key: paths.sequences(key, sequences, length))(
-                forks(key, config.updates)
-            )
-            entries = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 3), entries)
-        else:
-            entries = paths.sample(key, config.updates * count)
-        hints = Examples(
-            observation=jax.vmap(sim.observe)(entries.state),
-            layer=entries.layer,
-            legal=jax.vmap(sim.legal)(entries.state),
-            action=sim.actions.sample_of(entries.action, sim.bounds),
-            target=entries.worth,
-            carry=entries.carries.actor,
-        )
-        hints = jax.tree.map(lambda x: x.reshape(config.updates, count, *x.shape[1:]), hints)
-        return hints._replace(follows=follows)
 
     def _weights(self, state: State) -> Weights:
         tuning = self.tuning

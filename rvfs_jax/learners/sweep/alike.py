@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.protocol import State
-from rvfs_jax.pytrees import select, take
+from rvfs_jax.pytrees import dropping, select, take
 
 
 class Alike(NamedTuple):
@@ -33,9 +33,9 @@ class Alike(NamedTuple):
         room = self.tickets.shape[1]
         places, tickets = jax.random.randint(key, (2, len(rows)), 1, 1 << 30, jnp.int32)
         at = jnp.where(rows >= 0, rows * room + places % room, size)
-        highest = self.tickets.ravel().at[at].max(tickets, mode="drop")
+        highest = dropping(self.tickets.ravel(), at).max(tickets, mode="drop")
         at = jnp.where(highest[at] == tickets, at, size)
-        held = jax.tree.map(lambda all_, x: all_.at[at].set(x, mode="drop"), self.states, states)
+        held = jax.tree.map(lambda all_, x: dropping(all_, at).set(x, mode="drop"), self.states, states)
         return Alike(held, highest.reshape(self.tickets.shape))
 
     def sources(self, states: State, rows: Array) -> State:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.protocol import State
-from rvfs_jax.pytrees import PyTree
+from rvfs_jax.pytrees import PyTree, dropping
 
 # In place of a row: the draw ended its episode, or its next state is not held.
 ENDED = -1
@@ -55,9 +55,9 @@ class Pool(NamedTuple):
         else:
             pool, rows, new = self._find(seen.names, live)
         at = jnp.where(new, rows, len(self.used))
-        held = jax.tree.map(lambda all_, x: all_.at[at].set(x, mode="drop"), pool.seen, seen)
+        held = jax.tree.map(lambda all_, x: dropping(all_, at).set(x, mode="drop"), pool.seen, seen)
         size = jnp.maximum(pool.size, jnp.where(new, rows + 1, 0).max())
-        return Pool(held, pool.used.at[at].set(True, mode="drop"), size, pool.slots), jnp.where(
+        return Pool(held, dropping(pool.used, at).set(True, mode="drop"), size, pool.slots), jnp.where(
             live, rows, ENDED
         )
 
@@ -71,12 +71,14 @@ class Pool(NamedTuple):
         def probe(carry: PyTree) -> PyTree:
             pending, place, rows, new, slots, known, size = carry
             free = pending & (slots[place] < 0)
-            slots = slots.at[jnp.where(free, place, length)].min(tickets, mode="drop")
+            slots = dropping(slots, jnp.where(free, place, length)).min(tickets, mode="drop")
             won = free & (slots[place] == tickets)
             given = size + jnp.cumsum(won, dtype=jnp.int32) - 1
             fits = won & (given < room)
-            slots = slots.at[jnp.where(won, place, length)].set(jnp.where(fits, given, -1), mode="drop")
-            known = known.at[jnp.where(fits, given, room)].set(names, mode="drop")
+            slots = dropping(slots, jnp.where(won, place, length)).set(
+                jnp.where(fits, given, -1), mode="drop"
+            )
+            known = dropping(known, jnp.where(fits, given, room)).set(names, mode="drop")
             there = slots[place]
             found = pending & (there >= 0) & (known[there] == names).all(1)
             return (

@@ -23,7 +23,7 @@ from rvfs_jax.learners.sweep.pool import ENDED, Pool, Seen
 from rvfs_jax.learners.sweep.state import Draws, State
 from rvfs_jax.protocol import Observation, Simulator, Transition
 from rvfs_jax.protocol import State as SimulatorState
-from rvfs_jax.pytrees import Bundle, PyTree, T, take
+from rvfs_jax.pytrees import Bundle, PyTree, T, dropping, take
 from rvfs_jax.values.base import Traits
 
 
@@ -180,8 +180,8 @@ class Sweep:
                 sample = sample.add(fork(key, -1 - places[0]), seen.states, landed)
             if self.shapes.deterministic:
                 outcomes += digest(seen.names, reward, live, pairs)
-            rewards = rewards.at[places].set(reward, mode="drop")
-            rows = rows.at[places].set(landed, mode="drop")
+            rewards = dropping(rewards, places).set(reward, mode="drop")
+            rows = dropping(rows, places).set(landed, mode="drop")
             return pool, rewards, rows, outcomes, sample
 
         blank = pool, jnp.zeros(size, jnp.float32), jnp.full(size, ENDED, jnp.int32), jnp.uint32(0)
