@@ -38,6 +38,10 @@ class TooLargeError(ValueError):
     """A run would not fit in the memory that it is allowed."""
 
 
+class CarryError(ValueError):
+    """A carry is missing or of the wrong form. It names its own remedy, so `tracing` adds none."""
+
+
 def check_count(
     name: str, value: Any, most: int | None = None, least: int = 1, usual: int | None = None
 ) -> None:
@@ -108,6 +112,8 @@ def tracing(member: str, takes: str = "example", kind: type[Exception] = Excepti
     """Turn a failure in tracing the user's function into an error that gives the remedy."""
     try:
         yield
+    except CarryError:
+        raise
     except kind as error:
         cause = str(error).strip().split("\n")[0]
         raise ValueError(

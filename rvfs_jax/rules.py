@@ -21,7 +21,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 from rvfs_jax import programs, reaching
-from rvfs_jax.checks import tracing
+from rvfs_jax.checks import CarryError, tracing
 from rvfs_jax.protocol import Observation, as_arrays
 from rvfs_jax.pytrees import PyTree, Static
 
@@ -70,16 +70,35 @@ def has_carry(rule: Any) -> bool:
     return hasattr(rule, "initial_carry") and hasattr(rule, "step")
 
 
+def first_carry(rule: Any) -> PyTree:
+    """`initial_carry()` as arrays; `()` for one that has none."""
+    carry = rule.initial_carry() if hasattr(rule, "initial_carry") else ()
+    for leaf in jax.tree.leaves(carry):
+        if not isinstance(leaf, Array | np.ndarray | np.generic | int | float):
+            raise CarryError(
+                f"initial_carry gives a {type(leaf).__name__}. Keep arrays and numbers in tuples, dicts or a "
+                "NamedTuple, or register the class with jax.tree_util.register_dataclass."
+            )
+    return as_arrays(carry)
+
+
+def check_form(carry: PyTree, first: PyTree, name: str) -> None:
+    given, wanted = map(jax.tree.structure, (carry, first))
+    if given != wanted:  # type: ignore[operator]
+        raise CarryError(
+            f"{name} must have the form that initial_carry gives: {wanted}, not {given}. Use the same "
+            "containers at every step, with a number in place of any None."
+        )
+
+
 def ask_with(rule: Any, carry: PyTree, observation: Observation, layer: Array, mask: Any) -> tuple[Any, Any]:
     """`ask`, for one that may have a carry. It gives the next carry too."""
     if not has_carry(rule):
         return carry, ask(rule, observation, layer, mask)
     result = ask(functools.partial(rule.step, carry), observation, layer, mask)
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if not is_pair or jax.tree.structure(result[0]) != jax.tree.structure(carry):  # type: ignore[operator]
-        raise ValueError(
-            "step must return (carry, action), with a carry of the form that initial_carry gives"
-        )
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise CarryError(f"step must return (carry, action), not {jax.tree.structure(result)}.")
+    check_form(result[0], carry, "step must return (carry, action), and its carry")
     return as_arrays(result[0]), result[1]
 
 

@@ -113,7 +113,7 @@ class Tide:
 
     @property
     def observe_privileged(self):
-        return None if self.shown is None else lambda state: {"level": self.shown * state}
+        return None if self.shown is None else lambda state: {"level": self.shown * state, "lost": jnp.nan}
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

@@ -68,6 +68,10 @@ def test_a_call_without_the_carry_shows_the_right_one(result):
     for call in calls:
         with pytest.raises(ValueError, match=r"carry, action = policy\.step\(carry, observation, layer\)"):
             call()
+    with pytest.raises(ValueError, match="carry holds a NaN"):
+        policy.step(policy.initial_carry() * np.nan, seen, 0)
+    with pytest.raises(ValueError, match="the form that initial_carry gives"):
+        rvfs.rollout(KEY, Recall(), Echoing(), carry=3.0)
     with pytest.raises(ValueError, match=r"planner\.step\(key, carry, state, layer\)"):
         result.planner(KEY, Recall().init(KEY), 0)
 
@@ -299,6 +303,11 @@ def test_a_rule_with_a_carry_is_cloned_and_handed_back(tmp_path):
         ({"step": lambda self, carry, obs, layer: 0}, r"return \(carry, action\)"),
         ({"step": lambda self, carry, obs, layer: ([1], 0)}, r"return \(carry, action\)"),
         ({"initial_carry": lambda self: {"last": jnp.zeros(1)}}, "Keep one shape"),
+        (
+            {"initial_carry": lambda self: {"last": 0, "before": None}},
+            r"'before': None.*in place of any None\.$",
+        ),
+        ({"initial_carry": lambda self: Echoing()}, r"register_dataclass\.$"),
         ({"initial_carry": lambda self, key: 0}, "initial_carry failed"),
     ],
 )

@@ -1,76 +1,13 @@
 """Any simulator, with its last few observations and actions in view."""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from rvfs_envs import _checks as check
-from rvfs_envs._pytree import pytree, static
-from rvfs_jax import windows
-from rvfs_jax.checks import MAX_OBSERVATION, check_shapes
-from rvfs_jax.protocol import actions_of, as_arrays, bounds_of
-
-_AS_THEY_ARE = (
-    "horizon",
-    "num_actions",
-    "action_bounds",
-    "action_points",
-    "always_legal",
-    "host",
-    "optimal_return",
-    "stationary",
-)
-_OF_A_STATE = ("is_terminal", "legal_actions", "observe_privileged")
 
 
-class State(NamedTuple):
-    inner: Any
-    past: windows.Past
-
-
-@pytree
-class WithHistory:
-    """It has each optional member that `env` has."""
-
-    env: Any
-    history_window: int = static()
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _AS_THEY_ARE:
-            return getattr(self.env, name)
-        if name in _OF_A_STATE:
-            read = getattr(self.env, name)
-            return None if read is None else lambda state: read(state.inner)
-        if name == "for_evaluation":
-            return functools.partial(self._held_out, self.env.for_evaluation)
-        raise AttributeError(name)
-
-    def _held_out(self, make: Any) -> "WithHistory":
-        return dataclasses.replace(self, env=make())
-
-    def init(self, key: jax.Array) -> State:
-        inner = as_arrays(self.env.init(key))
-        leaves = jax.tree.leaves(as_arrays(self.env.observe(inner)))
-        return State(inner, windows.blank(leaves, actions_of(self.env), self.history_window))
-
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, Any]:
-        kind = actions_of(self.env)
-        sample = kind.sample_of(as_arrays(action), bounds_of(self.env))
-        inner, reward = self.env.step(key, state.inner, action)
-        return State(inner, windows.after(self.observe(state), kind, sample)), reward
-
-    def observe(self, state: State) -> windows.Window:
-        return windows.view(state.past, as_arrays(self.env.observe(state.inner)))
-
-    def describe_state(self, state: State) -> Any:
-        """A search does not count a state as new for its past."""
-        describe = getattr(self.env, "describe_state", None)
-        return state.inner if describe is None else describe(state.inner)
-
-
-def with_history(env: Any, n: int) -> WithHistory:
+def with_history(env: Any, n: int) -> Any:
     """`env`, with an observation that holds its last `n` observations and actions.
 
     A policy that is trained on it keeps that window itself, in its carry. So call it by `initial_carry` and
@@ -79,6 +16,11 @@ def with_history(env: Any, n: int) -> WithHistory:
     Raises:
         ValueError: if `env` breaks the protocol, or the window would be past the limit of an observation.
     """
+    # Here, since the rest of this package does without `rvfs_jax`.
+    from rvfs_envs._windowed import WithHistory
+    from rvfs_jax.checks import MAX_OBSERVATION, check_shapes
+    from rvfs_jax.protocol import actions_of, as_arrays
+
     n = check.integer("The length of a history", n)
     if isinstance(env, WithHistory):
         raise ValueError("This environment has a history already. Give the one inside it a longer one.")

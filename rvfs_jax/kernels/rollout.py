@@ -18,7 +18,7 @@ from rvfs_jax.kernels.extremes import Extremes, forgiven
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays
 from rvfs_jax.pytrees import Bundle, PyTree, put, repeat, select, take
-from rvfs_jax.rules import ask_with, settled
+from rvfs_jax.rules import ask_with, check_form, first_carry, settled
 
 BLOCKS = 12
 """With no end, the equal parts of a run, after its first quarter, whose mean rewards are kept."""
@@ -56,11 +56,6 @@ class Episodes(NamedTuple):
         return np.asarray(self.returns, np.float64) + np.nan_to_num(np.asarray(self.residues))
 
 
-def initial_carry(policy: Any) -> PyTree:
-    """What a policy holds as an episode begins. One with no memory holds `()`."""
-    return policy.initial_carry() if hasattr(policy, "initial_carry") else ()
-
-
 def act(
     key: Array, member: Array, sim: Simulator, policy: Any, carry: PyTree, state: State, layer: Array
 ) -> tuple[PyTree, Array]:
@@ -94,7 +89,7 @@ def step_on(
 
 def first_action(key: Array, sim: Simulator, policy: Any, state: State, layer: Array) -> Array:
     """What a policy does in a state that it meets with no past."""
-    _, action = act(key, key, sim, policy, initial_carry(policy), state, layer)
+    _, action = act(key, key, sim, policy, first_carry(policy), state, layer)
     return action
 
 
@@ -139,7 +134,7 @@ def unroll(
     def readings(observation: Observation, reward: Array) -> Array:
         return jnp.append(flatten(observation, sketch=True), reward)
 
-    fresh = initial_carry(policy)
+    fresh = first_carry(policy)
     if jax.tree.leaves(fresh):
         stepped, _ = jax.eval_shape(lambda: act(key, key, sim, policy, fresh, take(states, 0), first))
         fresh = settled(fresh, stepped)
@@ -266,6 +261,8 @@ def rollout(
     sim = dataclasses.replace(Simulator.of(env).lasting(steps), mesh=None)
     starting, playing = forks(key, 2)
     states = repeat(sim.init(starting) if state is None else as_arrays(state), 1)
+    if carry is not None:
+        check_form(carry, first_carry(policy), "carry")
     carries = None if carry is None else repeat(as_arrays(carry), 1)
     layers = layer, sim.horizon
     played = unroll(

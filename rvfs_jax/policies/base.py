@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -11,16 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvfs_jax import rules, windows
+from rvfs_jax import windows
 from rvfs_jax.actions import Actions, kind_of
-from rvfs_jax.checks import check_within
+from rvfs_jax.checks import CarryError, check_within
 from rvfs_jax.features import fitted_to
 from rvfs_jax.kernels.backup import greedy
 from rvfs_jax.policies import inputs, memory
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.inputs import Spec
-from rvfs_jax.protocol import Observation, Simulator, as_arrays
+from rvfs_jax.policies.rule import Rule
+from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, PyTree, T, take, to_device
 
 MOST_TEMPERATURE = 100.0
@@ -178,6 +178,8 @@ class Policy:
             )
         if layer is None and self.horizon:  # It may be the carry that was left out.
             self._check_carry(carry)
+        if not isinstance(self.family.value, Rule):
+            inputs.check_no_nan(carry, "carry", "Begin again from initial_carry().")
         carry, action, number = self._act(carry, obs, *self._checked(obs, layer, legal))
         if number is not None and not isinstance(number, jax.core.Tracer):
             self.kind.refuse(self.kind.breach(number, self.kind.joined(None), None), "The rule")
@@ -190,7 +192,7 @@ class Policy:
     def _no_carry(self, obs: Observation) -> PyTree:
         """What stands for the carry where the caller gave none."""
         if self._remembers or (self.history_window and not windows.is_window(obs)):
-            raise ValueError(f"This policy has memory, so it needs its carry. {self._right_call}")
+            raise CarryError(f"This policy has memory, so it needs its carry. {self._right_call}")
         return self.initial_carry()
 
     @property
@@ -345,36 +347,6 @@ class Policy:
     def __repr__(self) -> str:
         name = type(self.family.value).__name__
         return f"Policy({name}, horizon={self.horizon}, num_actions={self.num_actions})"
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """The user's own function, as a policy to save or export. Its `params` are bound to it too."""
-
-    function: Any  # `rules.Frozen`, but in one that has been loaded
-    keywords: tuple[tuple[str, Any], ...] = ()  # those that are no arrays
-
-    @property
-    def has_carry(self) -> bool:
-        function = self.function
-        return function.has_carry if isinstance(function, rules.Frozen) else rules.has_carry(function)
-
-    def initial_carry(self) -> PyTree:
-        if isinstance(self.function, rules.Frozen):
-            return jax.tree.map(lambda x: x, self.function.carry)  # A caller may write to its containers.
-        return as_arrays(self.function.initial_carry()) if self.has_carry else ()
-
-    def call(
-        self, kind: Actions, params: PyTree, carry: PyTree, obs: Observation, layer: Array, legal: Array
-    ) -> tuple[PyTree, Array]:
-        function = self.function
-        if isinstance(function, rules.Frozen):
-            return function(params, carry, obs, layer, legal)
-        if not self.has_carry:
-            bound = params if isinstance(params, dict) else {"args": params, "keywords": {}}
-            function = functools.partial(function, *bound["args"], **bound["keywords"], **dict(self.keywords))
-        carry, action = rules.ask_with(function, carry, obs, layer, kind.split(legal))
-        return carry, jnp.asarray(action)
 
 
 @dataclasses.dataclass(frozen=True)

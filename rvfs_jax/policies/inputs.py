@@ -118,8 +118,10 @@ def check_values(
             raise ValueError(
                 "legal allows no action. Such a state ends the episode, so do not ask the policy there."
             )
-    for path, leaf in jax.tree.leaves_with_path(observation):
+    check_no_nan(observation, "observation", "Give a number for every reading.")
+
+
+def check_no_nan(tree: Any, name: str, remedy: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
         if _known(leaf) and jnp.issubdtype((x := np.asarray(leaf)).dtype, jnp.floating) and np.isnan(x).any():
-            raise ValueError(
-                f"observation{jax.tree_util.keystr(path)} holds a NaN. Give a number for every reading."
-            )
+            raise ValueError(f"{name}{jax.tree_util.keystr(path)} holds a NaN. {remedy}")

@@ -15,7 +15,8 @@ from jax import Array
 from rvfs_jax import rules, windows
 from rvfs_jax.checks import tracing
 from rvfs_jax.kernels.rollout import first_action
-from rvfs_jax.policies.base import Policy, Rule, observation_shapes
+from rvfs_jax.policies.base import Policy, observation_shapes
+from rvfs_jax.policies.rule import Rule
 from rvfs_jax.programs import SCALARS
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import Bundle, PyTree
@@ -65,6 +66,8 @@ def as_policy(key: Array, sim: Simulator, given: Any, name: str = "policy") -> A
     with tracing(f"{name}'s initial_carry", "episode"):
         carry = rule.initial_carry()
     shapes = given.params, carry, _observation_for(key, sim, given), _LAYER, legal
+    if given.history_window:
+        name += ", which is given a window as a dict of now, earlier and actions,"
     frozen = rules.Frozen(name, rule.function, functools.partial(rule.call, kind), *shapes)
     return dataclasses.replace(given, family=Bundle(Rule(frozen, rule.keywords))).acting_in(sim)
 

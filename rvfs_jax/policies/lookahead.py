@@ -15,14 +15,14 @@ from rvfs_jax.checks import check_key
 from rvfs_jax.features import ratio
 from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.kernels.rollout import act, have_met, initial_carry, seen_by, unroll
+from rvfs_jax.kernels.rollout import act, have_met, seen_by, unroll
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.inputs import check_values
 from rvfs_jax.protocol import Observation, Simulator, State, as_arrays
 from rvfs_jax.pytrees import Bundle, PyTree, repeat, select
-from rvfs_jax.rules import settled
+from rvfs_jax.rules import first_carry, settled
 
 _NETWORK_STEPS = 256
 
@@ -149,7 +149,7 @@ class Lookahead:
         return f"Lookahead({self.policy.value!r}, steps={self.steps})"
 
     def initial_carry(self) -> PyTree:
-        return initial_carry(self.policy.value)
+        return first_carry(self.policy.value)
 
     def _no_carry(self) -> PyTree:
         if jax.tree.leaves(carry := self.initial_carry()):

@@ -13,8 +13,9 @@ from rvfs_jax.driver.record import Best
 from rvfs_jax.driver.scoring import SHORTFALL, shortfall
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
-from rvfs_jax.policies.base import Constant, Policy, Rule
+from rvfs_jax.policies.base import Constant, Policy
 from rvfs_jax.policies.lookahead import planner_of
+from rvfs_jax.policies.rule import Rule
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.run import devices
 from rvfs_jax.run.result import Result

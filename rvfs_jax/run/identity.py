@@ -19,8 +19,8 @@ from jax import Array
 
 from rvfs_jax.compat.settings import CLASS, RULE, upgraded
 from rvfs_jax.kernels.rollout import first_action
-from rvfs_jax.policies.base import Rule
 from rvfs_jax.policies.intake import as_baseline
+from rvfs_jax.policies.rule import Rule
 from rvfs_jax.programs import SCALARS, digest, operations
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.stages import Learner

@@ -18,8 +18,9 @@ from rvfs_jax.driver.loop import STAGE_KEYS, Loop
 from rvfs_jax.driver.own import OwnStage
 from rvfs_jax.driver.record import Best, Record, StageLog
 from rvfs_jax.ledger import Ledger
-from rvfs_jax.policies.base import Policy, Rule, class_for
+from rvfs_jax.policies.base import Policy, class_for
 from rvfs_jax.policies.planner import Planner
+from rvfs_jax.policies.rule import Rule
 from rvfs_jax.pytrees import Bundle, PyTree, by_name, from_names
 from rvfs_jax.run import storage
 from rvfs_jax.scores import Score

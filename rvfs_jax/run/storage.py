@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from rvfs_jax.policies.action_values import ActionValues
 from rvfs_jax.policies.actor import Actor
-from rvfs_jax.policies.base import Constant, Policy, Rule
+from rvfs_jax.policies.base import Constant, Policy
 from rvfs_jax.policies.decoder import DecoderPolicies
 from rvfs_jax.policies.finite import FinitePolicies, GreedyMembers
 from rvfs_jax.policies.linear import Linear
@@ -27,6 +27,7 @@ from rvfs_jax.policies.nearest import Nearest
 from rvfs_jax.policies.neural import Neural
 from rvfs_jax.policies.planner import Planner
 from rvfs_jax.policies.projected import Projected
+from rvfs_jax.policies.rule import Rule
 from rvfs_jax.pytrees import Bundle
 from rvfs_jax.rules import has_carry
 from rvfs_jax.run import codec
@@ -175,7 +176,7 @@ def check_trained(policy: Any, verb: str) -> None:
     if not isinstance(policy, Policy | Mixture):
         raise ValueError(
             f"{verb} takes a path and then a trained policy such as result.policy, "
-            f"not a {type(policy).__name__}."
+            f"not a {type(policy).__name__}. A rule becomes one when train(baseline=rule) gives it back."
         )
 
 

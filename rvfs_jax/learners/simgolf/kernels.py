@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.kernels import draw_shared
-from rvfs_jax.kernels.rollout import act, initial_carry
+from rvfs_jax.kernels.rollout import act
 from rvfs_jax.learners.simgolf.space import VersionSpace, View, Visit
 from rvfs_jax.policies.base import Policy
 from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.pytrees import PyTree, repeat, take
+from rvfs_jax.rules import first_carry
 
 STARTS = 1024
 """The start states that optimism is averaged over. They cost no simulator step."""
@@ -72,7 +73,7 @@ def episode(
         return (carry, take(moved.state, -1)), row
 
     return jax.lax.scan(
-        step, (initial_carry(policy), sim.init(starting)), jnp.arange(sim.horizon, dtype=jnp.int32)
+        step, (first_carry(policy), sim.init(starting)), jnp.arange(sim.horizon, dtype=jnp.int32)
     )[1]
 
 
@@ -96,6 +97,6 @@ def returns(key: Array, sim: Simulator, policies: Policy) -> tuple[Array, Array,
         glimpse = sim.glimpse(take(states, moved.fault.argmax()))
         return (carries, moved.state), (moved.reward, moved.fault.max(), glimpse)
 
-    first = repeat(initial_carry(policies), batch), jax.vmap(sim.init)(jax.random.split(starting, batch))
+    first = repeat(first_carry(policies), batch), jax.vmap(sim.init)(jax.random.split(starting, batch))
     rewards, faults, glimpses = jax.lax.scan(step, first, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
     return rewards.sum(0), faults, glimpses

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from rvfs_jax.kernels.rollout import initial_carry, step_on
+from rvfs_jax.kernels.rollout import step_on
 from rvfs_jax.policies.actor import Actor
 from rvfs_jax.protocol import Observation, Simulator
 from rvfs_jax.pytrees import PyTree
+from rvfs_jax.rules import first_carry
 
 
 class Carries(NamedTuple):
@@ -34,7 +35,7 @@ class Rememberers(NamedTuple):
     baseline: Any
 
     def blank(self) -> Carries:
-        return Carries(self.actor.initial_carry(), initial_carry(self.baseline))
+        return Carries(self.actor.initial_carry(), first_carry(self.baseline))
 
     def ask_baseline(
         self, carry: PyTree, observation: Observation, layer: Array, legal: Array

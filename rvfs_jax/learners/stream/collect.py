@@ -188,7 +188,8 @@ class Collector:
         heads = jax.vmap(self.rememberers.actor.heads, (None, 0, 0, 0, 0))(
             self.params, observation, layers, legal, carries.actor
         )
-        more = jax.vmap(self.sim.observe_privileged)(states)
+        # Only the value reads it, so a reading that is missing need not stop the run.
+        more = jax.tree.map(jnp.nan_to_num, jax.vmap(self.sim.observe_privileged)(states))
         return _Sight(observation, more, legal, heads, privileged.values(self.params, more, heads))
 
     def _by_slot(self, tree: PyTree) -> PyTree:
