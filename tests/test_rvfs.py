@@ -184,7 +184,7 @@ def test_a_clone_far_under_its_planner_brings_a_warning(tmp_path):
         def observe(self, state):
             return jnp.int32(0)
 
-    with pytest.warns(UserWarning, match="hides state"), pytest.warns(UserWarning, match="planner"):
+    with pytest.warns(UserWarning, match="planner.*may hide state"):
         result = rvfs.train(KEY, Hidden(Fork()), run_dir=tmp_path)
     assert result.planner_score.mean == 2
     assert abs(result.score.mean - 0.5) < 4 * result.score.stderr

@@ -123,7 +123,7 @@ def test_a_stream_that_was_wrongly_chosen_says_to_try_the_sweep(monkeypatch):
     monkeypatch.setattr(count_states, "too_many", lambda *_: "it was told to")
     result = rvfs.train(KEY, Unlit(), rvfs.RVFS(search=False), max_steps=20_000)
     assert result.schedule == "stream" and 'try schedule="sweep"' in result.message
-    assert any("observation hides state" in warning for warning in result.warnings)
+    assert not any("--recurrent" in warning for warning in result.warnings)  # No past shows that coin.
 
 
 @pytest.mark.filterwarnings("ignore")

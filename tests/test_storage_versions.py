@@ -15,7 +15,6 @@ import rvfs_jax as rvfs
 from data import regenerate, released, released_v2
 from rvfs_jax.compat import networks
 from rvfs_jax.learners.stream import period
-from rvfs_jax.probe import hidden
 from rvfs_jax.run import checkpoints, folder
 
 KEY = jax.random.key(0)
@@ -129,8 +128,7 @@ def test_a_finished_stream_without_an_actor_is_read_as_it_was_and_takes_a_larger
         list(result.rounds[: len(stored.rounds)]) == stored.rounds
         and 29_000 < result.simulator_steps <= 32_000
     )
-    # It looks for hidden state again, and for nothing else.
-    assert 0 < result.steps_by_phase["pilot"] - stored.result["steps_by_phase"]["pilot"] <= hidden.MOST_STEPS
+    assert result.steps_by_phase["pilot"] == stored.result["steps_by_phase"]["pilot"]  # It is not made again.
 
 
 @pytest.mark.parametrize("name", ["converged", "exo", "out-of-steps"])

@@ -105,9 +105,7 @@ def test_train_on_the_streams_settings_gives_the_arrays_of_a_scan():
     steps = result.steps_by_phase["stream"] + result.steps_by_phase["search"]
     learner = rvfs.learner(ENV, stream, max_steps=steps)
     state, infos = scanned(learner, KEY)
-    assert (
-        result.rounds[-1]["best"] and result.steps_by_phase["pilot"] and steps == infos.simulator_steps.sum()
-    )
+    assert result.rounds[-1]["best"] and steps == infos.simulator_steps.sum()
     chex.assert_trees_all_close(result.policy.params, learner.policy(state).params, atol=1e-5)
 
 

@@ -74,8 +74,9 @@ class Coin:
 def test_backups_are_averaged_over_states_that_look_alike():
     env = Coin()
     for seed in range(4):
-        with pytest.warns(UserWarning, match="observation hides state"):
-            result = rvfs.train(jax.random.key(seed), env)
+        result = rvfs.train(jax.random.key(seed), env)
+        assert any("proved to look alike" in note for note in result.notes)
+        assert not result.warnings  # No memory would show the coin.
         assert (result.status, result.policy(True, 1)) == ("converged", 0)
         assert result.rounds[-1]["value_estimate"] == pytest.approx(0.4)
 
