@@ -207,7 +207,7 @@ class Fork(Stopping):
 @pytest.mark.parametrize("bonus", [-1.0, 1.0])
 def test_lookahead_checks_a_lead_that_rests_on_a_value_alone(monkeypatch, bonus):
     """The values favour the second road, and are wrong if its bonus is a loss."""
-    monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: 1.0 * state[1] * (layer < 12))
+    monkeypatch.setattr(Lookahead, "_value", lambda self, carry, state, layer: 1.0 * state[1] * (layer < 12))
     planner = rvfs.lookahead(env := Counted(Fork(bonus)), zero, 200)
     before = env.transitions
     assert int(planner(KEY, env.init(KEY), 0)) == (bonus > 0)
@@ -236,7 +236,7 @@ class Corridor(Stopping):
 def test_a_wrong_value_cannot_make_lookahead_put_off_the_goal(monkeypatch, steps, luck):
     """The values fall along the way, so waiting always seems the better."""
     monkeypatch.setattr(
-        Lookahead, "_value", lambda self, state, layer: (state[1] - state[0]) * (state[0] < 60)
+        Lookahead, "_value", lambda self, carry, state, layer: (state[1] - state[0]) * (state[0] < 60)
     )
     env = Corridor(luck)
     planner = rvfs.lookahead(env, zero, steps)
@@ -256,7 +256,7 @@ class Debt(Fork):
 @pytest.mark.parametrize("steps", [10, 24, 90])
 def test_few_steps_do_not_make_lookahead_short_sighted(monkeypatch, steps):
     """The values know nothing of the debt."""
-    monkeypatch.setattr(Lookahead, "_value", lambda self, state, layer: jnp.float32(0))
+    monkeypatch.setattr(Lookahead, "_value", lambda self, carry, state, layer: jnp.float32(0))
     env = Debt()
     assert rvfs.lookahead(env, zero, steps)(KEY, env.init(KEY), 0) == 0
 

@@ -131,7 +131,7 @@ def delay_line():
 def test_a_rule_that_keeps_state_is_refused_and_left_as_it_was(make):
     rule = make()
     before = dict(vars(rule))
-    with pytest.raises(ValueError, match=r"keeps state.*simulator's state"):
+    with pytest.raises(ValueError, match=r"keeps state.*initial_carry"):
         score(Echo(), rule)
     assert vars(rule) == before
 

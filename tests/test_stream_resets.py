@@ -65,8 +65,9 @@ def test_a_controller_gives_its_mean_and_its_noise_has_the_size_asked_for(car, t
     np.testing.assert_allclose(
         jax.vmap(car, (None, 0))(reading, layers), distributions[:, 0].clip(-1, 1), atol=1e-5
     )
-    sample = jax.vmap(car.family.value.sample, (None, None, 0, None))
-    noise = sample(quiet.with_temperature(2).params, reading, layers, jnp.ones(1, bool)) - distributions[:, 0]
+    step = jax.vmap(car.family.value.step, (None, None, None, 0, None))
+    _, samples = step(quiet.with_temperature(2).params, None, reading, layers, jnp.ones(1, bool))
+    noise = samples - distributions[:, 0]
     assert noise.std() == pytest.approx(0.02, rel=0.1) and abs(noise.mean()) < 4 * 0.02 / 300**0.5
     rvfs.save(tmp_path / "warm.safetensors", car.with_temperature(5))
     loaded, warm, cold = (
@@ -285,10 +286,10 @@ def test_the_hold_that_finds_paths_is_favoured_and_none_is_dropped():
 
 
 def test_a_core_set_keeps_the_wanted_entries_and_then_the_newest():
-    core = Core.empty(jnp.int32(-1), jnp.int32(0), 8)
+    core = Core.empty(jnp.int32(-1), None, jnp.int32(0), 8)
     for first in (0, 10, 20, 30):
         numbers = first + jnp.arange(6)
-        entries = Entries(numbers, numbers, numbers, jnp.zeros(6))
+        entries = Entries(numbers, None, numbers, numbers, jnp.zeros(6))
         core = core.add(entries, jnp.arange(6) % 2 == 1)
     assert sorted(core.entries.state[: core.size].tolist()) == [21, 23, 25, 31, 33, 35]
 
