@@ -132,8 +132,10 @@ def test_every_built_in_policy_class_has_a_stored_name():
         for m in pkgutil.iter_modules(policies.__path__)
     ]
     found = [x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x) and x is not Actions]
-    classes = {x for x in found if callable(getattr(x, "scores", None) or getattr(x, "sample", None))}
-    assert classes | {policies.base.Rule} == set(storage.FAMILIES.values())
+    classes = {
+        x for x in found if any(callable(getattr(x, name, None)) for name in ("scores", "sample", "heads"))
+    }
+    assert classes | {policies.rule.Rule} == set(storage.FAMILIES.values())
 
 
 def test_only_trained_policies_are_saved(tmp_path):
