@@ -225,7 +225,7 @@ def test_along_a_sequence_the_network_gives_what_its_steps_do(result):
 
 
 def test_the_gradient_through_time_is_that_of_the_steps():
-    weights = memory.init(KEY, 4, 10)
+    weights = memory.init(KEY, 5, 4, 10)
     inputs, carries = (jax.random.normal(KEY, (7, 2, size)).at[..., -1].set(1) for size in (5, 6))
     follows = np.arange(14).reshape(7, 2) % 5 > 1
 

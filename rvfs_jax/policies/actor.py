@@ -115,7 +115,7 @@ class Actor:
         state = None if carry is None else carry[: self.memory_width]
         weights = {**variables["params"], **self._readout().init(key, encoded, state)["params"]}
         if self.memory_width:
-            weights["memory"] = memory.init(key, self.memory_width, self.horizon)
+            weights["memory"] = memory.init(key, self.hidden, self.memory_width, self.horizon)
         return params | {"weights": weights}
 
     def follow(self, params: Params, observations: Observation, rate: Array) -> Params:

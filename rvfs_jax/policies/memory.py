@@ -16,11 +16,10 @@ from jax import Array
 from rvfs_jax.actions import Actions
 from rvfs_jax.policies.trunk import Params
 
-_GATES = 3
-"""Weights hold them side by side: what resets, what keeps, and the candidate."""
+_GATES = "reset", "keep", "candidate"
 
 _LONGEST = 1000
-"""A longer horizon, or none, counts as this."""
+"""The most steps for which a new unit keeps what it holds."""
 
 
 def blank(width: int, kind: Actions) -> Array:
@@ -32,23 +31,28 @@ def carry_of(state: Array, kind: Actions, sample: Array) -> Array:
     return jnp.concatenate([state, kind.encoded(sample), jnp.ones(1, jnp.float32)])
 
 
-def init(key: Array, width: int, horizon: int | None) -> Params:
-    """Entries begin by keeping for times from one step to a few horizons (Tallec and Ollivier 2018)."""
-    matrices = jax.random.normal(key, (2, width, _GATES * width), jnp.float32) / width**0.5
+def init(key: Array, inputs: int, width: int, horizon: int | None) -> Params:
+    """Entries begin by keeping for times from one step to the horizon (Tallec and Ollivier 2018)."""
+    weights = {}
+    for name, (first, second) in zip(_GATES, jax.random.split(key, (len(_GATES), 2)), strict=True):
+        weights[name] = {
+            "input": nn.initializers.lecun_normal()(first, (inputs, width), jnp.float32),
+            "state": nn.initializers.lecun_normal()(second, (width, width), jnp.float32),
+            "bias": jnp.zeros(width, jnp.float32),
+        }
     times = np.geomspace(0.5, 4 * min(horizon or _LONGEST, _LONGEST), width)
-    bias = jnp.asarray(np.pad(np.log(times), width), jnp.float32)
-    return {"input": matrices[0], "state": matrices[1], "bias": bias}
+    weights["keep"]["bias"] = jnp.asarray(np.log(times), jnp.float32)
+    return weights
 
 
-def _drive(weights: Params, features: Array, carry: Array) -> Array:
-    """What the features add to each gate. It reads as many as it is wide, which halves its cost.
+def _joined(weights: Params, name: str) -> Array:
+    return jnp.concatenate([weights[gate][name] for gate in _GATES], -1)
 
-    A blank memory has nothing to keep, so it is written in full.
-    """
-    width = len(weights["input"])
-    is_keep = np.arange(_GATES * width) // width == 1
-    drive = features[..., :width] @ weights["input"] + weights["bias"]
-    return jnp.where(is_keep & (carry[..., -1:] == 0), -20, drive)
+
+def _drive(weights: Params, inputs: Array, carry: Array) -> Array:
+    """What the inputs add to each gate. A blank memory has nothing to keep, so it is written in full."""
+    reset, keep, candidate = jnp.split(inputs @ _joined(weights, "input") + _joined(weights, "bias"), 3, -1)
+    return jnp.concatenate([reset, jnp.where(carry[..., -1:] > 0, keep, -20), candidate], -1)
 
 
 def _advance(state: Array, recalled: Array, drive: Array) -> Array:
@@ -61,13 +65,13 @@ def _advance(state: Array, recalled: Array, drive: Array) -> Array:
 
 def step(weights: Params, carry: Array, inputs: Array) -> Array:
     """The unit's state once it has read the inputs."""
-    state = carry[: len(weights["state"])]
-    return _advance(state, state @ weights["state"], _drive(weights, inputs, carry))
+    state = carry[: len(weights["keep"]["bias"])]
+    return _advance(state, state @ _joined(weights, "state"), _drive(weights, inputs, carry))
 
 
 def unroll(weights: Params, carries: Array, inputs: Array, follows: Array) -> Array:
     """`step` along `[T, B]` sequences. A step that `follows` the one before takes its state from that one."""
-    matrix = weights["state"]
+    matrix = _joined(weights, "state")
     follows = jnp.asarray(follows).at[0].set(False)[..., None]
     return _recur(matrix, _drive(weights, inputs, carries), carries[..., : len(matrix)], follows)
 
@@ -98,11 +102,11 @@ def _recur_backward(kept: Any, gradients: Array) -> tuple[Array, Array, None, No
     def one(later: Array, given: tuple[Array, ...]) -> tuple[Array, Array]:
         gradient, by_state, by_recalled, follows = given
         total = gradient + later
-        earlier = total * by_state + (jnp.tile(total, _GATES) * by_recalled) @ transposed
+        earlier = total * by_state + (jnp.tile(total, len(_GATES)) * by_recalled) @ transposed
         return jnp.where(follows, earlier, 0), total
 
     given = gradients, by_state, by_recalled, follows
-    totals = jnp.tile(jax.lax.scan(one, jnp.zeros_like(gradients[0]), given, reverse=True)[1], _GATES)
+    totals = jnp.tile(jax.lax.scan(one, jnp.zeros_like(gradients[0]), given, reverse=True)[1], len(_GATES))
     by_matrix = jax.lax.collapse(before, 0, 2).T @ jax.lax.collapse(totals * by_recalled, 0, 2)
     return by_matrix, totals * by_drive, None, None
 

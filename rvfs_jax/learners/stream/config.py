@@ -46,9 +46,6 @@ _MEMORY_SHARE = 1 / 2
 _USUAL_UPDATES = 3000
 """A run of few iterations takes more gradient steps in each, toward this many in all."""
 
-UPDATES_FOR_A_SEQUENCE = 4
-"""With memory, the gradient steps that share one gradient of the paths."""
-
 BEAM = 32
 
 _HOLDS = 1, 4, 16
@@ -258,7 +255,6 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
     counterfactuals = math.ceil(_COUNTERFACTUAL_SHARE * envs) * (len(sim.actions.sizes) > 1)
     iterations = steps // (devices * (envs + counterfactuals) * length)
     updates, minibatch = _fit_sizes(devices * envs * length, iterations)
-    updates -= updates % UPDATES_FOR_A_SEQUENCE * wishes.recurrent
     # With memory, a minibatch is a whole number of pairs of sequences.
     unit = 2 * length if wishes.recurrent else 2
     return Config(

@@ -98,27 +98,35 @@ def descend(
     skips: bool,
     devices: Devices,
 ) -> tuple[Model, Losses]:
-    """One gradient step for each minibatch. `hints` has the same leading axis, unless they are sequences.
+    """One gradient step for each minibatch. `hints` has the same leading axis.
 
-    Those are slow, so each gradient of theirs serves for several steps. With `skips`, there is none where
-    they weigh next to nothing.
+    With `skips`, sequences of paths that weigh next to nothing are not computed.
     """
 
-    def update(
-        model: Model, chosen: Minibatches, hints: Examples | None, paths: tuple[Array, Params] | None
-    ) -> tuple[Model, Losses]:
+    def update(model: Model, given: tuple[Minibatches, Examples | None]) -> tuple[Model, Losses]:
+        chosen, hints = given
         batch = take(experience, chosen.rows)
         batch = batch._replace(examples=batch.examples._replace(follows=chosen.follows))
         trained = model.params["weights"]
+        are_sequences = hints is not None and hints.follows is not None
 
         def objective(trained: Params) -> tuple[Array, Losses]:
-            return loss(actor, model.params | {"weights": trained}, model.moments, weights, batch, hints)
+            params = model.params | {"weights": trained}
+            return loss(actor, params, model.moments, weights, batch, None if are_sequences else hints)
 
-        gradient, losses = jax.grad(objective, has_aux=True)(trained)
-        if paths is not None:
-            total, gradient = optax.tree.add((losses.loss, gradient), paths)
-            losses = losses._replace(loss=total)
-        gradient, losses = devices.mean((gradient, losses))
+        def with_paths(gradient: Params, losses: Losses) -> tuple[Params, Losses]:
+            assert hints is not None
+            term, more = jax.value_and_grad(
+                lambda x: paths_loss(actor, model.params | {"weights": x}, weights, hints)
+            )(trained)
+            return optax.tree.add(gradient, more), losses._replace(loss=losses.loss + term)
+
+        found = jax.grad(objective, has_aux=True)(trained)
+        if are_sequences and skips:
+            found = jax.lax.cond(weights.imitation > _NEGLIGIBLE, with_paths, lambda *x: x, *found)
+        elif are_sequences:
+            found = with_paths(*found)
+        gradient, losses = devices.mean(found)
         change, optimiser_state = optax.with_extra_args_support(optimiser).update(
             gradient, model.optimiser_state, trained, value=losses.loss
         )
@@ -126,28 +134,5 @@ def descend(
         losses = losses._replace(gradient_norm=optax.tree.norm(gradient))
         return model._replace(params=params, optimiser_state=optimiser_state), losses
 
-    def several_updates(model: Model, given: tuple[Minibatches, Examples]) -> tuple[Model, Losses]:
-        chosen, sequences = given
-        trained = model.params["weights"]
-
-        @jax.value_and_grad
-        def imitation(trained: Params) -> Array:
-            return paths_loss(actor, model.params | {"weights": trained}, weights, sequences)
-
-        def none(trained: Params) -> tuple[Array, Params]:
-            return optax.tree.zeros_like(jax.eval_shape(imitation, trained))
-
-        if skips:
-            paths = jax.lax.cond(weights.imitation > _NEGLIGIBLE, imitation, none, trained)
-        else:
-            paths = imitation(trained)
-        return jax.lax.scan(lambda model, x: update(model, x, None, paths), model, chosen)
-
-    if hints is None or hints.follows is None:
-        model, losses = jax.lax.scan(
-            lambda model, x: update(model, x[0], x[1], None), model, (batches, hints)
-        )
-    else:
-        groups = jax.tree.map(lambda x: x.reshape(len(hints.layer), -1, *x.shape[1:]), batches)
-        model, losses = jax.lax.scan(several_updates, model, (groups, hints))
+    model, losses = jax.lax.scan(update, model, (batches, hints))
     return model, jax.tree.map(lambda x: x.mean().astype(jnp.float32), losses)

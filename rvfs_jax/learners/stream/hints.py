@@ -7,7 +7,7 @@ from jax import Array
 
 from rvfs_jax.kernels.keys import forks
 from rvfs_jax.learners.stream.advantages import Examples
-from rvfs_jax.learners.stream.config import UPDATES_FOR_A_SEQUENCE, Config
+from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Core, Entries
 from rvfs_jax.protocol import Simulator
 
@@ -19,20 +19,21 @@ _LONGEST = 256
 
 
 def sample(key: Array, sim: Simulator, config: Config, paths: Core) -> Examples | None:
-    """`[updates, n]`; with memory, sequences for each group of updates. None if there is no search."""
+    """`[updates, n]`, which with memory are sequences. None if there is no search."""
     if not (count := int(_SHARE * config.minibatch) if config.slots else 0):
         return None
     if not config.memory_width:
         return _examples(sim, paths.sample(key, config.updates * count), config.updates)
-    groups = config.updates // UPDATES_FOR_A_SEQUENCE
     length = min(sim.horizon, _LONGEST)
-    sequences = max(round(UPDATES_FOR_A_SEQUENCE * count / length), 1)
-    entries, follows = jax.vmap(lambda key: paths.sequences(key, sequences, length))(forks(key, groups))
+    sequences = -(-count // length)
+    entries, follows = jax.vmap(lambda key: paths.sequences(key, sequences, length))(
+        forks(key, config.updates)
+    )
     entries = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 3), entries)
-    return _examples(sim, entries, groups)._replace(follows=follows)
+    return _examples(sim, entries, config.updates)._replace(follows=follows)
 
 
-def _examples(sim: Simulator, entries: Entries, groups: int) -> Examples:
+def _examples(sim: Simulator, entries: Entries, updates: int) -> Examples:
     examples = Examples(
         observation=jax.vmap(sim.observe)(entries.state),
         layer=entries.layer,
@@ -41,4 +42,4 @@ def _examples(sim: Simulator, entries: Entries, groups: int) -> Examples:
         target=entries.worth,
         carry=entries.carries.actor,
     )
-    return jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), examples)
+    return jax.tree.map(lambda x: x.reshape(updates, len(x) // updates, *x.shape[1:]), examples)
