@@ -305,9 +305,9 @@ def test_a_rule_with_a_carry_is_cloned_and_handed_back(tmp_path):
         ({"initial_carry": lambda self: {"last": jnp.zeros(1)}}, "Keep one shape"),
         (
             {"initial_carry": lambda self: {"last": 0, "before": None}},
-            r"'before': None.*in place of any None\.$",
+            r"(?m)'before': None.*in place of any None\.$",
         ),
-        ({"initial_carry": lambda self: Echoing()}, r"register_dataclass\.$"),
+        ({"initial_carry": lambda self: Echoing()}, r"(?m)register_dataclass\.$"),
         ({"initial_carry": lambda self, key: 0}, "initial_carry failed"),
     ],
 )

@@ -19,7 +19,7 @@ from rvfs_jax.policies.trunk import Params
 _GATES = "reset", "keep", "candidate"
 
 _LONGEST = 1000
-"""The most steps for which a new unit keeps what it holds."""
+"""The longest horizon that a new unit is made for."""
 
 
 def blank(width: int, kind: Actions) -> Array:
@@ -32,7 +32,7 @@ def carry_of(state: Array, kind: Actions, sample: Array) -> Array:
 
 
 def init(key: Array, inputs: int, width: int, horizon: int | None) -> Params:
-    """Entries begin by keeping for times from one step to the horizon (Tallec and Ollivier 2018)."""
+    """Entries begin by keeping for times from a step to four horizons (Tallec and Ollivier 2018)."""
     weights = {}
     for name, (first, second) in zip(_GATES, jax.random.split(key, (len(_GATES), 2)), strict=True):
         weights[name] = {

@@ -56,18 +56,20 @@ class Core(NamedTuple):
         end = self.next + count
         return Core(ring, next=jnp.where(end + block > capacity, 0, end), size=jnp.maximum(self.size, end))
 
+    def _draw(self, key: Array, count: int) -> Array:
+        return (hashed_bits(key, (count,)) % self.size.clip(1).astype(jnp.uint32)).astype(jnp.int32)
+
     def sample(self, key: Array, count: int) -> Entries:
-        return take(self.entries, hashed_bits(key, (count,)) % self.size.clip(1).astype(jnp.uint32))
+        return take(self.entries, self._draw(key, count))
 
     def sequences(self, key: Array, count: int, length: int) -> tuple[Entries, Array]:
         """`[length, count]` entries that lie end to end, and flags for those that follow the one before.
 
         Each sequence begins where a path does, if that is within `length` of the entry that was drawn.
         """
-        size = self.size.clip(1)
-        drawn = (hashed_bits(key, (count,)) % size.astype(jnp.uint32)).astype(jnp.int32)
+        drawn = self._draw(key, count)
         first = (drawn - self.entries.layer[drawn] % length).clip(0)
-        places = (first + jnp.arange(length, dtype=jnp.int32)[:, None]) % size
+        places = (first + jnp.arange(length, dtype=jnp.int32)[:, None]) % self.size.clip(1)
         entries = take(self.entries, places)
         follows = (entries.layer == jnp.roll(entries.layer, 1, 0) + 1) & (places != self.next)
         return entries, follows.at[0].set(False)

@@ -70,15 +70,25 @@ class Minibatches(NamedTuple):
     follows: Array | None  # [updates, length, minibatch / length], with memory: see `Examples`
 
 
+def _cycle(config: Config, ranks: Array, wanted: Array) -> Array:
+    """The `wanted` pairs by rank, repeated until there are enough for all updates."""
+    order = jnp.argsort(jnp.where(wanted, ranks >> 1, jnp.uint32(1 << 31)).ravel(), stable=True)
+    return order[jnp.arange(config.updates * config.minibatch // 2) % wanted.sum().clip(1)]
+
+
 def minibatches(key: Array, config: Config, steps: Steps) -> Minibatches:
-    """They cycle through a shuffle of the steps on policy. With memory, each pair's stay in their order."""
+    """They cycle through a shuffle of the steps on policy."""
+    if config.memory_width:
+        return _sequences(key, config, steps)
+    wanted = steps.on_policy[:, ::2].ravel()
+    pairs = _cycle(config, hashed_bits(key, wanted.shape), wanted)
+    return Minibatches((2 * pairs[:, None] + jnp.arange(2)).reshape(config.updates, -1), None)
+
+
+def _sequences(key: Array, config: Config, steps: Steps) -> Minibatches:
+    """The pairs of environments are shuffled, and each one's steps stay in their order."""
     wanted = steps.on_policy[:, ::2]
-    shuffled = wanted.shape[1:] if config.memory_width else (wanted.size,)
-    ranks = jnp.broadcast_to(hashed_bits(key, shuffled) >> 1, (wanted.size // shuffled[0], *shuffled)).ravel()
-    order = jnp.argsort(jnp.where(wanted.ravel(), ranks, jnp.uint32(1 << 31)), stable=True)
-    pairs = order[jnp.arange(config.updates * config.minibatch // 2) % wanted.sum().clip(1)]
-    if not config.memory_width:
-        return Minibatches((2 * pairs[:, None] + jnp.arange(2)).reshape(config.updates, -1), None)
+    pairs = _cycle(config, hashed_bits(key, wanted.shape[1:]), wanted)
     length = config.length
     pairs = pairs.reshape(config.updates, -1, length).swapaxes(1, 2)
     rows = (2 * pairs[..., None] + jnp.arange(2)).reshape(config.updates, length, -1)
