@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from jax import Array
@@ -46,14 +47,23 @@ class Start:
     key: Array
     sim: Simulator
     baseline: Any = None
+    limits: Mapping[str, float] | None = None  # on costs
 
     def __call__(self, budget: Budget, inherits: str | None = None, risk: Risk | None = None) -> Stage | Stop:
         """`inherits` is the schedule of a policy that the run goes on from, and `risk` a known rare loss."""
         algorithm = self.algorithm
         if risk is not None:
             return period.first_period(
-                self._stream_settings, self.key, self.sim, budget, self.baseline, risk=risk
+                self._stream_settings,
+                self.key,
+                self.sim,
+                budget,
+                self.baseline,
+                risk=risk,
+                limits=self.limits,
             )
+        if self.limits:
+            return self._limited(budget)
         if isinstance(algorithm, RVFSExo):
             return first_cycle(algorithm, self.key, self.sim.listed(), budget)
         if isinstance(algorithm, SimGolf):
@@ -71,9 +81,24 @@ class Start:
         return self.algorithm if isinstance(self.algorithm, Stream) else self.algorithm.stream()
 
     def _stream(self, budget: Budget, reason: str = "", advice: str = "") -> Stage | Stop:
-        first = period.first_period(self._stream_settings, self.key, self.sim, budget, self.baseline, advice)
+        first = period.first_period(
+            self._stream_settings, self.key, self.sim, budget, self.baseline, advice, limits=self.limits
+        )
         note = f"After {budget.spent:,} steps it chose the stream: {reason}."
-        return dataclasses.replace(first, notes=(note,)) if reason and not isinstance(first, Stop) else first
+        if not reason or isinstance(first, Stop):
+            return first
+        return dataclasses.replace(first, notes=(note, *first.notes))
+
+    def _limited(self, budget: Budget) -> Stage | Stop:
+        algorithm = self.algorithm
+        if isinstance(algorithm, Stream) or (isinstance(algorithm, RVFS) and algorithm.schedule == "stream"):
+            return self._stream(budget)
+        if not isinstance(algorithm, RVFS) or algorithm.schedule or algorithm.sweep_settings_given():
+            raise ValueError(
+                "Only the stream keeps limits on costs. Leave the algorithm and the sweep's settings out, or "
+                "pass Stream()."
+            )
+        return self._stream(budget, "costs have limits")
 
     def _paper(self, algorithm: RVFS, budget: Budget) -> Stage:
         """The sweep alone, or the recursion."""

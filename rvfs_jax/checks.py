@@ -25,6 +25,7 @@ from rvfs_jax.protocol import (
     actions_of,
     all_finite,
     as_arrays,
+    costs_of,
     is_key,
 )
 from rvfs_jax.pytrees import Bundle, PyTree, take
@@ -32,6 +33,9 @@ from rvfs_jax.pytrees import Bundle, PyTree, take
 MAX_HORIZON = 100_000
 MAX_OBSERVATION = 1 << 22
 """The most entries in one observation."""
+
+MAX_MIXED = 1 << 16
+"""Of a mixed action's means: one for each choice and real entry."""
 
 
 class TooLargeError(ValueError):
@@ -149,14 +153,28 @@ def _plain(value: Any) -> Any:
 def _check_actions(env: Any) -> None:
     sizes = _plain(getattr(env, "num_actions", None))
     bounds = getattr(env, "action_bounds", None)
-    if bounds is None:
-        if not (isinstance(sizes, tuple | list) and sizes):
-            return check_count("num_actions", sizes, MAX_ACTIONS)
-        for size in sizes:
-            check_count("Each part of num_actions", _plain(size), MAX_ACTIONS)
-        return check_count("The sum of num_actions", int(sum(sizes)), MAX_ACTIONS)
-    if sizes is not None:
-        raise ValueError("The environment has both num_actions and action_bounds. Keep one of them.")
+    if bounds is None or sizes is not None:
+        _check_choices(sizes)
+    if bounds is not None:
+        _check_bounds(bounds)
+    if bounds is not None and sizes is not None:
+        kind = actions_of(env)
+        check_count(
+            "The number of choices times that of real entries", kind.flags * kind.deviations, MAX_MIXED
+        )
+        if getattr(env, "action_points", None) is not None:
+            raise ValueError("A mixed action has no action_points. Leave them out, and look them up in step.")
+
+
+def _check_choices(sizes: Any) -> None:
+    if not (isinstance(sizes, tuple | list) and sizes):
+        return check_count("num_actions", sizes, MAX_ACTIONS)
+    for size in sizes:
+        check_count("Each part of num_actions", _plain(size), MAX_ACTIONS)
+    check_count("The sum of num_actions", int(sum(sizes)), MAX_ACTIONS)
+
+
+def _check_bounds(bounds: Any) -> None:
     try:
         low, high = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in bounds))
     except (TypeError, ValueError):
@@ -183,6 +201,26 @@ def _check_observation(member: str, env: Any, state: State) -> None:
         )
 
 
+def _check_costs(env: Any, state: State, action: Any) -> None:
+    costs = _shape_of("costs", env, state, action, state)
+    if not (
+        type(costs) is dict
+        and all(isinstance(name, str) and getattr(x, "size", None) == 1 for name, x in costs.items())
+    ):
+        raise ValueError(
+            f'costs must return a dict of scalars, such as {{"unserved": x}}, not {costs}. If it means '
+            "something else, rename it."
+        )
+
+
+def check_costs_are_called(env: Any) -> None:
+    if callable(getattr(env, "costs", None)) and costs_of(env) is None:
+        raise ValueError(
+            "costs must take (state, action, next_state), and is never called as it is. If it means "
+            "something else, rename it."
+        )
+
+
 def check_shapes(key: Array, env: Any) -> None:
     """The checks that need no simulator step."""
     if isinstance(env, str | type):
@@ -199,12 +237,15 @@ def check_shapes(key: Array, env: Any) -> None:
     _check_actions(env)
     state = _shape_of("init", env, key)
     actions = actions_of(env)
-    result = _shape_of("step", env, key, state, jax.ShapeDtypeStruct(actions.shape, actions.dtype))
+    action = jax.eval_shape(lambda: actions.unpacked(actions.blank()))
+    result = _shape_of("step", env, key, state, action)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError("step must return (state, reward). Give the rest through observe and is_terminal.")
     _check_same(state, result[0])
     if getattr(result[1], "size", None) != 1:
         raise ValueError(f"step must return one scalar as its reward, not {result[1]}. Sum or index it.")
+    if costs_of(env) is not None:
+        _check_costs(env, state, action)
     _check_observation("observe", env, state)
     if getattr(env, "observe_privileged", None) is not None:
         _check_observation("observe_privileged", env, state)
@@ -258,7 +299,8 @@ def _walk(key: Array, sim: Simulator, sibling: State, state: State) -> dict[str,
     stuck = jnp.array(False)
     if getattr(env, "legal_actions", None) is not None and getattr(env, "is_terminal", None) is not None:
         stuck = ~sim.live(state) & ~jnp.asarray(env.is_terminal(sim.unpack(state)), bool).any()
-    return {"moved": moved, "replays": jnp.array(replays, bool), "stuck": stuck}
+    costs = {name: jnp.isfinite(x) for name, x in sim.costs(state, action, moved).items()}
+    return {"moved": moved, "finite_costs": costs, "replays": jnp.array(replays, bool), "stuck": stuck}
 
 
 def _key_fields(state: State, sim: Simulator) -> list[int]:
@@ -273,7 +315,7 @@ def _check_pure(key: Array, env: Any) -> None:
     def run(key: Array) -> Any:
         state = as_arrays(env.init(key))
         sim = Simulator.of(env)
-        moved, reward = env.step(key, state, sim.actions.uniform(key, sim.legal(state), sim.bounds))
+        moved, reward = env.step(key, state, sim.own(sim.actions.uniform(key, sim.legal(state), sim.bounds)))
         results = as_arrays({"init": state, "step": (moved, reward), "observe": env.observe(moved)})
         return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, results)
 
@@ -321,6 +363,7 @@ def check_env(env: Environment) -> None:
     episodes = 64
     check_shapes(key, env)
     _check_spelling(env)
+    check_costs_are_called(env)
     sim = Simulator.of(env).for_training(key)
     check_start(key, sim)
     _check_pure(key, env)
@@ -335,6 +378,8 @@ def check_env(env: Environment) -> None:
         found = jax.device_get(walk(keys, sim, siblings, states))
         if (faults := found["moved"].fault).any():
             Fault.check(faults, layer, sim.glimpse(take(states, faults.argmax())))
+        for name, finite in found["finite_costs"].items():
+            Fault.check_cost(name, finite.all())
         if found["stuck"].any():
             raise ValueError(
                 f"A state at layer {layer} has no legal action and is not terminal. Allow one action "

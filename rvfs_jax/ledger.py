@@ -64,6 +64,8 @@ class Ledger:
     calls: int = 0  # the batched calls of the simulator that came one after another
     rewards: Rewards | None = None
     blowups: int = 0  # the episodes that ended in a NaN
+    lasting: list[int] | None = None  # the entries of a state that no episode changed: see `driver.scenarios`
+    varied: list[int] = dataclasses.field(default_factory=list)  # and those that differed among starts
 
     @property
     def steps(self) -> int:

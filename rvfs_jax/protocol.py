@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -32,14 +33,14 @@ class Environment(Protocol):
     """A simulator as pure functions of one example. It needs no base class and no hash.
 
     `horizon` is None for a task with no end. `num_actions` is a tuple for an action with parts. For real
-    actions, give `action_bounds = (low, high)` in its place.
+    actions, give `action_bounds = (low, high)` in its place. With both, an action is `(choice, real)`.
 
     Optional members: `is_terminal(state)`, from where on the state is frozen and pays nothing;
     `legal_actions(state)`, a boolean vector or one for each part; `stationary`, true if nothing depends on
     the layer; `host`, true if `step` calls back to the host; `action_points`, real numbers `[A, ...]` that a
     trained policy then gives in place of an action's number; `describe_state(state)`, arrays that a
-    search reads in place of the state's own; and `observe_privileged(state)`, more for the stream's value to
-    see in training.
+    search reads in place of the state's own; `observe_privileged(state)`, more for the stream's value to
+    see in training; and `costs(state, action, next_state)`, a dict of scalars to score and to limit.
     """
 
     @property
@@ -105,6 +106,11 @@ class Fault:
             )
 
     @staticmethod
+    def check_cost(name: str, finite: Any) -> None:
+        if not finite:
+            raise SimulatorError(f"costs gave a non-finite {name!r}. Make it finite for every step.")
+
+    @staticmethod
     def check_blowups(count: int, steps: int) -> None:
         """Raise if more than a rare episode has ended in a NaN."""
         if count > Fault.FEW_BLOWUPS + Fault.BLOWUP_RATE * steps:
@@ -163,14 +169,25 @@ def all_finite(tree: PyTree) -> Array:
 def actions_of(env: Any) -> Actions:
     if (bounds := getattr(env, "action_bounds", None)) is None:
         return kind_of(env.num_actions)
-    return kind_of(None, np.broadcast_shapes(*(jnp.asarray(x).shape for x in bounds)))
+    shape = np.broadcast_shapes(*(jnp.asarray(x).shape for x in bounds))
+    return kind_of(getattr(env, "num_actions", None), shape, getattr(env, "action_form", None))
 
 
 def bounds_of(env: Any) -> Bounds | None:
     if not (actions := actions_of(env)).real:
         return None
     low, high = (jnp.asarray(x, jnp.float32) for x in env.action_bounds)
-    return jnp.broadcast_to(low, actions.shape), jnp.broadcast_to(high, actions.shape)
+    return jnp.broadcast_to(low, actions.real_shape), jnp.broadcast_to(high, actions.real_shape)
+
+
+def costs_of(env: Any) -> Callable[[State, Any, State], dict[str, Any]] | None:
+    """None too if the environment's `costs` means something else, as a table of prices would."""
+    costs: Any = getattr(env, "costs", None)
+    try:
+        inspect.signature(costs).bind("state", "action", "next_state")
+    except TypeError:
+        return None
+    return costs
 
 
 def _every_member(bundle: Bundle[Any]) -> PyTree:
@@ -183,8 +200,12 @@ def _every_member(bundle: Bundle[Any]) -> PyTree:
     )
     bounds = getattr(env, "action_bounds", None)
     points = getattr(env, "action_points", None)
+    kind = actions_of(env)
+    action = kind.unpacked(kind.blank())
+    costs = costs_of(env)
     return (
-        env.step(key, state, actions_of(env).blank()),
+        env.step(key, state, action),
+        None if costs is None else costs(state, action, state),
         [read(state) for read in readers if read is not None],
         None if bounds is None else [jnp.asarray(x) for x in bounds],
         None if points is None else jnp.asarray(points),
@@ -255,7 +276,7 @@ class Simulator:
     def listed(self, needs_horizon: bool = True) -> Simulator:
         """A simulator in which an action with parts is one number, in row-major order."""
         if reason := self.unlistable(needs_horizon=needs_horizon):
-            remedy = ", or put the actions on a grid with an adapter's bins" if self.actions.real else ""
+            remedy = "" if self.actions.sizes else ", or put the actions on a grid with an adapter's bins"
             raise ValueError(
                 f"This tries every action at every layer, but {reason}. Use the stream "
                 f"(rvfs.Stream, or the default){remedy}."
@@ -317,6 +338,23 @@ class Simulator:
         return None if observe is None else as_arrays(observe(self.unpack(state)))
 
     @jax.jit
+    def costs(self, state: State, action: Array, moved: Transition) -> dict[str, Array]:
+        """Those of one step, as float32. A terminal state has none, nor has physics that blew up."""
+        if (costs := costs_of(self.env.value)) is None:
+            return {}
+        given = costs(self.unpack(state), self.own(action), self.unpack(moved.state))
+        paid = {name: jnp.asarray(x, jnp.float32).reshape(()) for name, x in given.items()}
+        live = self.live(state)
+        return {name: jnp.where(live & (moved.live | jnp.isfinite(x)), x, 0) for name, x in paid.items()}
+
+    @property
+    def cost_names(self) -> tuple[str, ...]:
+        """In the order in which JAX keeps a dict, which is sorted."""
+        if costs_of(self.env.value) is None:
+            return ()
+        return tuple(_blank_costs.eval_shape(self.for_users()))
+
+    @jax.jit
     def describe(self, state: State) -> PyTree:
         """What a search reads of a state: all its arrays, unless the environment says otherwise."""
         describe = getattr(self.env.value, "describe_state", None)
@@ -362,9 +400,10 @@ class Simulator:
         whole = dataclasses.replace(self, num_actions=own.flags, is_listed=False)
         return own.split(whole.legal(state))
 
-    def own(self, action: Array) -> Array:
+    def own(self, action: Array) -> Any:
         """An action as the environment takes it."""
-        return jnp.asarray(self.own_actions.listing())[action] if self.is_listed else action
+        own = self.own_actions
+        return jnp.asarray(own.listing())[action] if self.is_listed else own.unpacked(action)
 
     @property
     def action_points(self) -> Array | None:
@@ -374,10 +413,10 @@ class Simulator:
         numbers = getattr(points, "dtype", None) in (np.int16, np.uint32)
         return jnp.asarray(points, None if numbers else jnp.float32)
 
-    def index_of(self, action: ArrayLike, by_value: bool = False) -> Array:
+    def index_of(self, action: Any, by_value: bool = False) -> Array:
         """What `step` takes for the action that a policy gave: see `Actions.read`."""
         own = self.own_actions
-        action = own.read(jnp.asarray(action), self.action_points, by_value)
+        action = own.read(own.packed(action), self.action_points, by_value)
         if not self.is_listed:
             return action
         number = jnp.ravel_multi_index(tuple(action), own.sizes, mode="clip").astype(jnp.int32)
@@ -433,3 +472,10 @@ class Simulator:
         whole = NamedSharding(self.mesh, PartitionSpec())
         batches = jax.lax.with_sharding_constraint(batches, whole)
         return jax.lax.with_sharding_constraint(split(batches, shared), whole)
+
+
+@jax.jit
+def _blank_costs(sim: Simulator) -> dict[str, Array]:
+    state = sim.init(jax.random.key(0))
+    zero = jnp.float32(0)
+    return sim.costs(state, sim.actions.blank(), Transition(state, None, zero, zero == 0, jnp.int32(0)))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,19 +28,22 @@ class Score(_Score):
 
     `returns` holds each episode's, if the score came straight from them, and is otherwise None. With no end,
     `steps` is the length of the runs, and `settled` is False if they were too short for a long-run mean.
+    `costs` has a `Score` for each of the environment's: of its sum over an episode, or with no end its mean.
     """
 
     returns: np.ndarray | None = None
     steps: int | None = None
     settled: bool = True
+    costs: Mapping[str, Score] = MappingProxyType({})
     _interval: tuple[float, float] | None = None
 
     @staticmethod
-    def of(returns: np.ndarray | jax.Array) -> Score:
+    def of(returns: np.ndarray | jax.Array, costs: Mapping[str, np.ndarray] | None = None) -> Score:
         returns = np.asarray(returns, np.float64)
         spread = returns.std(ddof=1) if len(returns) > 1 else math.nan
         score = Score(float(returns.mean()), float(spread / math.sqrt(len(returns))), len(returns))
         score.returns = returns
+        score.costs = {name: Score.of(each) for name, each in (costs or {}).items()}
         return score
 
     @property
@@ -66,12 +71,22 @@ class Score(_Score):
     def within(self, low: float, high: float) -> Score:
         """This score, with an interval that knows more than its episodes show."""
         score = Score(*self)
+        score.costs = self.costs
         score._interval = low, high
         return score
 
 
 UNSCORED = Score(math.nan, math.nan, 0)
 """Of a policy that the steps left could not pay to play."""
+
+
+def as_data(costs: Mapping[str, Score]) -> dict[str, dict[str, Any]]:
+    """As JSON, for a row, a checkpoint or a result."""
+    return {name: score._asdict() for name, score in costs.items()}
+
+
+def from_data(costs: Mapping[str, Mapping[str, Any]] | None) -> dict[str, Score]:
+    return {name: Score(**fields) for name, fields in (costs or {}).items()}
 
 
 def pooled(first: Score, second: Score) -> Score:

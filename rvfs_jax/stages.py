@@ -117,11 +117,12 @@ class Scoring(NamedTuple):
     last_batches: int = 1
     last_policies: int = 1  # the most that `review` offers there
     rematch_batches: int = 1
+    limit_episodes: int = 0  # for holding the last policy to the limits on costs
 
     def episodes_left(self, scored: int) -> int:
         """The most that the points after the first `scored` take, with a rematch at the last."""
         last = self.last_policies * self.last_batches + 2 * self.rematch_batches
-        return self.batch * (self.points - 1 - scored + last)
+        return self.batch * (self.points - 1 - scored + last) + self.limit_episodes
 
 
 class Work(NamedTuple):

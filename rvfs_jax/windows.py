@@ -37,7 +37,7 @@ def blank(leaves: Sequence[Any], kind: Actions, length: int) -> Past:
     """`leaves` are those of one observation, read for their shapes and dtypes."""
     frames = [_frame(jnp.zeros(leaf.shape, leaf.dtype)) for leaf in leaves] if length > 1 else []
     earlier = [jnp.tile(frame, length - 1) for frame in frames]
-    return earlier, jnp.zeros(length * (kind.outputs + 1), jnp.float32)
+    return earlier, jnp.zeros(length * (kind.encoded_size + 1), jnp.float32)
 
 
 def view(past: Past, observation: PyTree) -> Window:
@@ -74,4 +74,4 @@ def after(window: Window, kind: Actions, sample: Array) -> Past:
 def overruled(past: Past, kind: Actions, sample: Array) -> Past:
     """With another action in place of the newest."""
     earlier, actions = past
-    return earlier, actions.at[: kind.outputs + 1].set(_record(kind, sample))
+    return earlier, actions.at[: kind.encoded_size + 1].set(_record(kind, sample))

@@ -14,6 +14,7 @@ _AS_THEY_ARE = (
     "horizon",
     "num_actions",
     "action_bounds",
+    "action_form",
     "action_points",
     "always_legal",
     "host",
@@ -41,6 +42,8 @@ class WithHistory:
         if name in _OF_A_STATE:
             read = getattr(self.env, name)
             return None if read is None else lambda state: read(state.inner)
+        if name == "costs" and callable(costs := self.env.costs):
+            return lambda state, action, next_state: costs(state.inner, action, next_state.inner)
         if name == "for_evaluation":
             return functools.partial(self._held_out, self.env.for_evaluation)
         raise AttributeError(name)
@@ -53,9 +56,9 @@ class WithHistory:
         leaves = jax.tree.leaves(as_arrays(self.env.observe(inner)))
         return State(inner, windows.blank(leaves, actions_of(self.env), self.history_window))
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, Any]:
+    def step(self, key: jax.Array, state: State, action: Any) -> tuple[State, Any]:
         kind = actions_of(self.env)
-        sample = kind.sample_of(as_arrays(action), bounds_of(self.env))
+        sample = kind.sample_of(kind.packed(action), bounds_of(self.env))
         inner, reward = self.env.step(key, state.inner, action)
         return State(inner, windows.after(self.observe(state), kind, sample)), reward
 

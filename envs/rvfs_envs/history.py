@@ -26,7 +26,7 @@ def with_history(env: Any, n: int) -> Any:
         raise ValueError("This environment has a history already. Give the one inside it a longer one.")
     check_shapes(key := jax.random.key(0), env)
     observation = jax.eval_shape(lambda: as_arrays(env.observe(as_arrays(env.init(key)))))
-    entries = n * (sum(leaf.size for leaf in jax.tree.leaves(observation)) + actions_of(env).outputs + 1)
+    entries = n * (sum(leaf.size for leaf in jax.tree.leaves(observation)) + actions_of(env).encoded_size + 1)
     if entries > MAX_OBSERVATION:
         raise ValueError(
             f"A history of {n:,} would have {entries:,} entries, past the limit of {MAX_OBSERVATION:,}. "

@@ -1,7 +1,7 @@
 """A battery, a generator and a capped link to the grid, under a price whose regime is hidden."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ SHOCK_PROBABILITIES = (0.3, 0.35, 0.25, 0.1)
 
 PERSISTENCE = 0.95
 """The probability that the regime is the same an hour later."""
+
+_NEGLIGIBLE = 1e-3  # MWh
 
 _COINS = 6
 _REGIME_LEVELS = 2
@@ -60,7 +62,9 @@ class State(NamedTuple):
 
 @pytree
 class Microgrid:
-    """The action is the power into the battery, and a switch that runs the generator if it is above 0.
+    """The action is a choice, 1 to run the generator, and the power into the battery.
+
+    Unless it is `mixed`, it is two real numbers: the power, and a switch that is on above 0.
 
     The observation is the charge, the generator, the price, the load, and the hour's sine and cosine. With
     `shows_belief` it ends with Bayes' filter of the regime, and a policy then needs no memory.
@@ -68,9 +72,18 @@ class Microgrid:
 
     horizon: int | None = static()
     shows_belief: bool = static()
+    mixed: bool = static()
 
-    action_bounds = (np.array([-MOST_POWER, -1], np.float32), np.array([MOST_POWER, 1], np.float32))
     can_continue = True
+
+    @property
+    def num_actions(self) -> int | None:
+        return 2 if self.mixed else None
+
+    @property
+    def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        high = np.array([MOST_POWER] if self.mixed else [MOST_POWER, 1], np.float32)
+        return -high, high
 
     @property
     def optimal_return(self) -> float | None:
@@ -90,8 +103,8 @@ class Microgrid:
         )
         return _with_readings(rest, state)
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, jax.Array]:
-        state, reward = operate(state, action[0], action[1] > 0)
+    def step(self, key: jax.Array, state: State, action: Any) -> tuple[State, jax.Array]:
+        state, reward, _ = self._operate(state, action)
         regime, rest = jax.random.split(key)
         state = state._replace(
             hour=state.hour + 1,
@@ -100,14 +113,23 @@ class Microgrid:
         )
         return _with_readings(rest, state), reward
 
+    def _operate(self, state: State, action: Any) -> tuple[State, jax.Array, jax.Array]:
+        switch, power = action if self.mixed else (action[1], action[0])
+        return operate(state, jnp.reshape(power, ()), jnp.asarray(switch) > 0)
+
+    def costs(self, state: State, action: Any, next_state: State) -> dict[str, jax.Array]:
+        """1 for an hour in which some load goes unserved."""
+        *_, unserved = self._operate(state, action)
+        return {"unserved": unserved > _NEGLIGIBLE}
+
     def observe(self, state: State) -> jax.Array:
         angle = state.hour % 24 * jnp.pi / 12
         readings = [state.charge, state.running, state.price, state.load, jnp.sin(angle), jnp.cos(angle)]
         return jnp.array([*readings, state.belief] if self.shows_belief else readings, jnp.float32)
 
 
-def operate(state: State, power: jax.Array, running: jax.Array) -> tuple[State, jax.Array]:
-    """One hour at the present price and load. The battery never charges at the load's expense."""
+def operate(state: State, power: jax.Array, running: jax.Array) -> tuple[State, jax.Array, jax.Array]:
+    """One hour's state, reward and unserved load. The battery never charges at the load's expense."""
     generated = GENERATOR * running
     headroom = LINK + generated - state.load
     power = jnp.clip(jnp.minimum(power, jnp.maximum(headroom, 0)), -state.charge, CAPACITY - state.charge)
@@ -116,7 +138,7 @@ def operate(state: State, power: jax.Array, running: jax.Array) -> tuple[State, 
     cost += FUEL_COST * generated + START_COST * (running & ~state.running)
     cost += WEAR_COST * jnp.abs(power) + UNSERVED_COST * unserved
     charge = (state.charge + power).astype(jnp.float32)
-    return state._replace(charge=charge, running=running), -cost.astype(jnp.float32)
+    return state._replace(charge=charge, running=running), -cost.astype(jnp.float32), unserved
 
 
 def _with_readings(key: jax.Array, state: State) -> State:
@@ -129,6 +151,10 @@ def _with_readings(key: jax.Array, state: State) -> State:
     return state._replace(level=level.astype(jnp.int32), shock=shock, belief=belief)
 
 
-def microgrid(horizon: int = 48, shows_belief: bool = False) -> Microgrid:
+def microgrid(horizon: int = 48, shows_belief: bool = False, mixed: bool = True) -> Microgrid:
     """Run a battery and a generator for two days, under prices whose regime must be inferred."""
-    return Microgrid(check.integer("horizon", horizon), check.flag("shows_belief", shows_belief))
+    return Microgrid(
+        check.integer("horizon", horizon),
+        check.flag("shows_belief", shows_belief),
+        check.flag("mixed", mixed),
+    )

@@ -19,7 +19,7 @@ class Actions(abc.ABC):
     """Inside the library a mask is one vector, with the parts end to end.
 
     A *sample* is a draw from a distribution. It is the action itself, but that a real one is not yet
-    clipped or scaled. `bounds` are None unless the action is real.
+    clipped or scaled. `bounds` are None unless the action has real entries.
     """
 
     sizes: tuple[int, ...]  # of each discrete part
@@ -122,9 +122,21 @@ class Actions(abc.ABC):
 
     # Actions
 
+    def packed(self, action: Any) -> Array:
+        """A caller's action as one array."""
+        return jnp.asarray(action)
+
+    def packed_batch(self, actions: Any) -> Array:
+        """`[B, ...]` actions of a caller's, or of the library's own, as one array of `dtype`."""
+        return jnp.asarray(actions, self.dtype)
+
+    def unpacked(self, action: Array) -> Any:
+        """The reverse of `packed`, under any leading axes."""
+        return action
+
     @abc.abstractmethod
     def read(self, action: Array, points: Array | None, by_value: bool) -> Array:
-        """What `step` takes for a caller's action, which may be one of an environment's `action_points`.
+        """What `step` takes for a `packed` action, which may be one of an environment's `action_points`.
 
         A choice that is no whole number, or no point, becomes -1. Points that are a simulator's own
         numbers are known by their dtype, or with `by_value` are what any vector means.
@@ -136,8 +148,8 @@ class Actions(abc.ABC):
             raise ValueError(f"The policy gave an action of shape {action.shape}. Give {wanted}.")
         return action.reshape(self.shape)
 
-    def point(self, action: Array, points: Array | None) -> Array:
-        """The reverse of `read`. What is out of range stays so."""
+    def point(self, action: Array, points: Array | None) -> Any:
+        """The reverse of `packed` and `read`. What is out of range stays so."""
         return action
 
     def refuse(self, breach: Any, name: str) -> None:
@@ -151,7 +163,7 @@ class Actions(abc.ABC):
 
     @abc.abstractmethod
     def breach(self, action: Array, legal: Array, bounds: Bounds | None) -> Array:
-        """0 for a legal action, 1 for a masked one, and 2 for one that is out of range."""
+        """0 for a legal action, 1 for a masked one, and 2 for one that is out of range or of any `bounds`."""
 
     @abc.abstractmethod
     def uniform(self, key: Array, legal: Array, bounds: Bounds | None) -> Array:
@@ -167,8 +179,12 @@ class Actions(abc.ABC):
     def sample_of(self, action: Array, bounds: Bounds | None) -> Array:
         return action
 
+    @property
+    def encoded_size(self) -> int:
+        return self.outputs
+
     def encoded(self, sample: Array) -> Array:
-        """`[outputs]` floats, as a network reads an action that was taken."""
+        """`[encoded_size]` floats, as a network reads an action that was taken."""
         return self.chosen(sample).astype(jnp.float32)
 
     # An actor's distribution
@@ -179,12 +195,17 @@ class Actions(abc.ABC):
         """How many numbers a network computes for it from a state."""
 
     @property
+    def deviations(self) -> int:
+        """How many log-deviations follow those. They do not depend on the state."""
+        return 0
+
+    @property
     @abc.abstractmethod
     def distribution_shape(self) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
     def distribution(self, scores: Array, legal: Array) -> Array:
-        """From a network's scores, or from one 0, which gives the widest."""
+        """From those numbers and log-deviations, or from one 0, which gives the widest."""
 
     def flattened(self, distributions: Array, legal: Array, keep: Array) -> Array:
         """`[N, ...]` as they are if `keep`, and else the widest, from which a search draws its offers."""

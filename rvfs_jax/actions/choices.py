@@ -13,7 +13,8 @@ from jax import Array
 
 from rvfs_jax.actions.base import Actions, Bounds
 
-_NEVER = -1e9
+NEVER = -1e9
+"""The log-probability of an illegal choice."""
 
 _LABEL_SMOOTHING = 0.05
 """A clone of a rule takes other choices this often, so that it can still learn."""
@@ -118,10 +119,10 @@ class Parts(Actions):
         return (self.flags,)
 
     def distribution(self, scores: Array, legal: Array) -> Array:
-        return self._normalised(jnp.where(legal, jnp.maximum(scores, _NEVER / 2), _NEVER))
+        return self._normalised(jnp.where(legal, jnp.maximum(scores, NEVER / 2), NEVER))
 
     def _normalised(self, logits: Array) -> Array:
-        return logits - jax.nn.logsumexp(self.by_part(logits, _NEVER), 1)[self.owners]
+        return logits - jax.nn.logsumexp(self.by_part(logits, NEVER), 1)[self.owners]
 
     def flattened(self, distributions: Array, legal: Array, keep: Array) -> Array:
         return jnp.where(legal, distributions * keep, distributions)

@@ -74,7 +74,9 @@ class Real(Actions):
         return self._shaped(action).astype(self.dtype)
 
     def breach(self, action: Array, legal: Array, bounds: Bounds | None) -> Array:
-        low, high = _given(bounds)
+        if bounds is None:
+            return jnp.int32(0)
+        low, high = bounds
         slack = 1e-6 * (high - low)
         return 2 * ~((action >= low - slack) & (action <= high + slack)).all()
 
@@ -100,14 +102,20 @@ class Real(Actions):
 
     @property
     def outputs(self) -> int:
-        """The means. The deviations do not depend on the state."""
+        """The means."""
         return math.prod(self.shape)
+
+    @property
+    def deviations(self) -> int:
+        return self.outputs
 
     @property
     def distribution_shape(self) -> tuple[int, ...]:
         return (2, *self.shape)
 
     def distribution(self, scores: Array, legal: Array) -> Array:
+        if scores.size == 2 * self.outputs:
+            return scores.reshape(self.distribution_shape)
         return jnp.broadcast_to(scores, self.distribution_shape)
 
     def noise(self, key: Array, *lead: int) -> Array:

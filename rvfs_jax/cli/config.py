@@ -9,7 +9,13 @@ import typing
 from pathlib import Path
 from typing import Any, Literal
 
-_TABLES = {"env_args": "env_arg", "values_args": "values_arg"}
+_TABLES = {
+    "env_args": "env_arg",
+    "values_args": "values_arg",
+    "eval_env_args": "eval_env_arg",
+    "limits": "limit",
+}
+ASSIGNMENTS = tuple(_TABLES.values())
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 

@@ -20,7 +20,7 @@ from rvfs_jax.run.files import to_json
 from rvfs_jax.run.final_score import for_evaluation, optimal_return
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, StoredRun, read_runs
 from rvfs_jax.run.planning import lookahead
-from rvfs_jax.scores import Score
+from rvfs_jax.scores import Score, as_data
 
 _PLANNED_STEPS = 2000
 
@@ -42,7 +42,7 @@ class Options:
     best: bool = False
     """Score a mixture's best member."""
     env: str | None = None
-    """The environment, for a run that was made from Python; by default the run's own."""
+    """The environment, for a run that was made from Python; by default the run's held-out one, or its own."""
     env_arg: Assignments = dataclasses.field(default_factory=list)
     """Arguments of the environment, over the run's own."""
     json: bool = False
@@ -54,10 +54,10 @@ def _env(chosen: Options, run: StoredRun) -> Any:
     given = options.assignments("--env-arg", chosen.env_arg)
     if chosen.env is not None:
         horizon = run.record["settings"]["horizon"]
-        return options.make_env(chosen.env, horizon, {"continuing": horizon is None} | given)
+        return for_evaluation(options.make_env(chosen.env, horizon, {"continuing": horizon is None} | given))
     if command is None:
         raise ValueError(f"{run.path} was trained from Python, so it names no environment. Give --env.")
-    return options.own_env(command, given)
+    return options.own_eval_env(command, given) or for_evaluation(options.own_env(command, given))
 
 
 def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, Any]:
@@ -68,7 +68,6 @@ def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, A
     # A ledger folds in numbers from 1 up, so these are none of training's episodes, whatever the seed.
     key = options.make_key(chosen.seed, run.record["settings"]["key_kind"])
     key = jax.random.fold_in(key, np.uint32(2**32 - 1 - index))
-    env = for_evaluation(env)
     planned = dict[str, float]()
     # A planner's run costs its steps at every decision, so by default it is shorter.
     steps = chosen.steps or (_PLANNED_STEPS if chosen.lookahead and env.horizon is None else None)
@@ -89,6 +88,8 @@ def _score(chosen: Options, index: int, run: StoredRun, env: Any) -> dict[str, A
         "episodes": score.episodes,
         **({"steps": score.steps, "settled": score.settled} if env.horizon is None else {}),
         **planned,
+        **({"costs": as_data(score.costs)} if score.costs else {}),
+        **({"limits": limits} if (limits := run.record["settings"].get("limits")) else {}),
         "optimal_return": optimal_return(env),
         **{name: (run.result or {}).get(name) for name in ("status", "simulator_steps")},
         "run_dir": run.path,
@@ -119,6 +120,8 @@ def main(argv: Sequence[str]) -> int:
     else:
         rows = [(run["run_dir"].name, output.returns_text(run)) for run in summary.get("runs", ())]
         rows += [("return", output.returns_text(summary))]
+        for score in scores:
+            rows += output.cost_rows(score, f", {score['run_dir'].name}" * (len(scores) > 1))
         for score in scores if chosen.lookahead else ():
             text = "{lookahead_return_mean:.6g} +/- {lookahead_return_stderr:.2g}, "
             text += "a gain of {gain_return_mean:.4g} +/- {gain_return_stderr:.2g}"

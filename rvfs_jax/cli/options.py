@@ -105,10 +105,21 @@ def make_baseline(name: str, env: Any) -> Any:
     return load_policy(Path(name), env)
 
 
+def _stored(args: dict[str, str]) -> dict[str, Any]:
+    return {name: literal(text) for name, text in args.items()}
+
+
 def own_env(command: dict[str, Any], changes: dict[str, Any] | None = None) -> Any:
     """The environment of a run's stored command, with `changes` to its arguments."""
-    stored = assignments("env_args", [[f"{name}={text}" for name, text in command["env_args"].items()]])
-    return make_env(command["env"], command["horizon"], stored | (changes or {}), command.get("history"))
+    args = _stored(command["env_args"]) | (changes or {})
+    return make_env(command["env"], command["horizon"], args, command.get("history"))
+
+
+def own_eval_env(command: dict[str, Any], changes: dict[str, Any] | None = None) -> Any:
+    """Likewise its held-out one; None if it names none."""
+    if "eval_env" not in command:
+        return None
+    return own_env(command | {"env": command["eval_env"], "env_args": command["eval_env_args"]}, changes)
 
 
 def load_policy(path: Path, env: Any) -> Any:

@@ -79,6 +79,15 @@ def returns_text(row: dict[str, Any]) -> str:
     return text if row.get("optimal_return") is None else f"{text} (optimum {row['optimal_return']:.6g})"
 
 
+def cost_rows(run: dict[str, Any], which: str = "") -> list[tuple[str, str]]:
+    rows = []
+    for name, cost in run.get("costs", {}).items():
+        bound = run.get("limits", {}).get(name)
+        limit = "" if bound is None else f" (limit {bound:.6g})"
+        rows.append((f"cost {name}{which}", f"{cost['mean']:.6g} +/- {cost['stderr']:.2g}{limit}"))
+    return rows
+
+
 def print_rows(rows: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in rows)
     for name, text in rows:

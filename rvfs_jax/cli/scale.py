@@ -88,9 +88,11 @@ def main(argv: Sequence[str]) -> int:
         for value, one in zip(values, varied, strict=True):
             command = train.command_of(one)
             # Points that share an environment share its compilations.
-            env = points[0].env if points and command == points[0].command else train.env_of(one)
+            is_shared = bool(points) and command == points[0].command
+            env = points[0].env if is_shared else train.env_of(one)
+            eval_env = points[0].eval_env if is_shared else options.own_eval_env(command)
             steps = None if one.max_steps is None else whole("max_steps", one.max_steps)
-            points.append(scaling.Point(value, env, train.algorithm_of(one, env), steps, command))
+            points.append(scaling.Point(value, env, train.algorithm_of(one, env), steps, command, eval_env))
         kinds = {chosen.key_kind or options.fastest_key_kind(point.env, chosen.devices) for point in points}
         kind = kinds.pop() if len(kinds) == 1 else None
         labels = [f"{name}={value}, seed {seed}" for value in values for seed in seeds]
@@ -108,6 +110,7 @@ def main(argv: Sequence[str]) -> int:
             memory=train.memory_of(chosen),
             checkpoint_seconds=chosen.checkpoint_seconds,
             baseline=train.baseline_of(chosen, points[0].env),
+            limits=train.limits_of(chosen),
         )
     print(to_json(study.summary()) if chosen.json else study)
     if chosen.out is not None:

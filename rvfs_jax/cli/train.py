@@ -18,7 +18,7 @@ import tyro
 from rvfs_jax.checks import check_count
 from rvfs_jax.cli import FAILED, INTERRUPTED, algorithms, config, options, output
 from rvfs_jax.cli.options import Assignments, Count
-from rvfs_jax.driver.chance import verdict_among
+from rvfs_jax.driver.verdicts import said_first
 from rvfs_jax.run import training
 from rvfs_jax.run.devices import is_leader
 from rvfs_jax.run.files import to_json
@@ -44,6 +44,12 @@ class Options:
     """A rule as file.py:name, or a run folder or policy file: start from it, and keep it unless beaten."""
     env_arg: Assignments = dataclasses.field(default_factory=list)
     """Arguments of the environment."""
+    limit: Assignments = dataclasses.field(default_factory=list)
+    """The most that the mean of a cost's sum over an episode may be."""
+    eval_env: str | None = None
+    """The held-out environment, for the test against --baseline and the final score."""
+    eval_env_arg: Assignments = dataclasses.field(default_factory=list)
+    """Its arguments. Without --eval-env, it is ENV with these changed."""
     seed: Count = 0
     """The random seed; with --seeds, the first one."""
     seeds: Count | None = None
@@ -100,7 +106,7 @@ def parse(base: type[Options], command: str, argv: Sequence[str]) -> Any:
     chosen = options.parse(cls, command, argv)
     if chosen.config is not None:
         from_file = config.read(chosen.config, cls)
-        words = {name: from_file.pop(name, []) + getattr(chosen, name) for name in ("env_arg", "values_arg")}
+        words = {name: from_file.pop(name, []) + getattr(chosen, name) for name in config.ASSIGNMENTS}
         chosen = dataclasses.replace(options.parse(cls, command, argv, cls(**from_file)), **words)
     if chosen.env is None:
         raise ValueError(
@@ -123,6 +129,14 @@ def baseline_of(chosen: Options, env: Any) -> Any:
     return None if chosen.baseline is None else options.make_baseline(chosen.baseline, env)
 
 
+def limits_of(chosen: Options) -> dict[str, Any]:
+    """A cost's name is the environment's own, so a hyphen in it stays."""
+    words = [word for group in chosen.limit for word in group]
+    for word in (word for word in words if "=" not in word):
+        raise ValueError(f"--limit takes NAME=BOUND, not {word!r}. Put the environment's name before it.")
+    return {name: options.literal(bound) for name, _, bound in (word.rpartition("=") for word in words)}
+
+
 def env_of(chosen: Options) -> Any:
     assert chosen.env is not None
     return options.make_env(chosen.env, chosen.horizon, _env_args(chosen), chosen.history)
@@ -143,6 +157,11 @@ def command_of(chosen: Options) -> dict[str, Any]:
     horizon = args.pop("horizon", chosen.horizon)
     texts = {name: repr(value) for name, value in args.items()}
     command = {"env": options.anchored(chosen.env), "env_args": texts, "horizon": horizon}
+    if chosen.eval_env is not None or chosen.eval_env_arg:
+        shared = {name: x for name, x in args.items() if chosen.eval_env is None or name == "continuing"}
+        own = shared | options.assignments("--eval-env-arg", chosen.eval_env_arg)
+        command["eval_env"] = options.anchored(chosen.eval_env or chosen.env)
+        command["eval_env_args"] = {name: repr(value) for name, value in own.items()}
     if chosen.history is not None:
         command["history"] = chosen.history
     if chosen.baseline is not None:
@@ -193,6 +212,8 @@ def main(argv: Sequence[str]) -> int:
             episodes=chosen.episodes,
             commands=[{**command, "seed": seed} for seed in seeds],
             baseline=baseline_of(chosen, env),
+            limits=limits_of(chosen),
+            eval_env=options.own_eval_env(command),
         )
         seconds = time.perf_counter() - started
         shared = {
@@ -221,7 +242,7 @@ def _together(runs: list[dict[str, Any]], seconds: float) -> dict[str, Any]:
         runs,
         key=lambda run: (
             run["status"] != Status.INTERRUPTED,
-            not verdict_among(run["warnings"]),
+            not said_first(run["warnings"]),
             run["status"] == Status.CONVERGED,
         ),
     )
@@ -249,7 +270,7 @@ def _print(summary: dict[str, Any]) -> None:
         )
         for run in summary.get("runs", ())
     ]
-    verdicts = {run["seed"]: verdict_among(run["warnings"]) for run in summary.get("runs", [summary])}
+    verdicts = {run["seed"]: said_first(run["warnings"]) for run in summary.get("runs", [summary])}
     if poor := [seed for seed, said in verdicts.items() if said]:
         which = f"For {len(poor)} of {len(verdicts)} seeds, such as seed {poor[0]}: " * (len(verdicts) > 1)
         rows.insert(0, ("warning", f"{which}{verdicts[poor[0]]}"))
@@ -258,7 +279,10 @@ def _print(summary: dict[str, Any]) -> None:
         message = message.removeprefix(said).strip()
     rows += [("status", ": ".join(filter(None, (summary["status"], message))))]
     rows += [("return", output.returns_text(summary))]
+    for run in summary.get("runs", [summary]):
+        rows += output.cost_rows(run, f", seed {run['seed']}" * ("runs" in summary))
     for label, prefix, run in (
+        ("where trained", "training", summary),
         ("planner", "planner", summary),
         ("baseline", "baseline", summary.get("runs", [summary])[0]),
         ("random play", "random", summary.get("runs", [summary])[0]),

@@ -8,6 +8,9 @@ RULE = "baseline (its code or constants)"
 CLASS = "learner"
 """Settings that formats 1 and 2 lack: the first, and those whose names begin with the second."""
 
+HOST_COSTS = "costs (on the host)"
+"""A run from before costs were read has a state without them, and so another digest of its simulator."""
+
 _NEW_DEFAULTS = {"algorithm.schedule": ("sweep", None), "algorithm.max_samples": (512, 2048)}
 """What they were in format 1, and are now. The call that started such a run must still resume it."""
 
@@ -25,6 +28,8 @@ def upgraded(old: dict[str, Any], new: dict[str, Any], host: bool, program: str)
         for name, (before, now) in _NEW_DEFAULTS.items():
             if (old.get(name), new.get(name)) == (before, now):
                 old[name] = now
+    if new.get(HOST_COSTS) and HOST_COSTS not in old:
+        old |= {HOST_COSTS: True, program: new[program]}
     if RULE not in old:
         has_parts = isinstance(new["num_actions"], list)  # They were counted from 0, and had no points.
         added = (RULE, f"{CLASS}.", *(("action_points", "env.action_points") if has_parts else ()))

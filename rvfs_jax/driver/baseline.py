@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.checks import tracing
-from rvfs_jax.driver import comparing, drift, hazards, settling
-from rvfs_jax.driver.scoring import LEARNT, run_episodes, worst_breach
+from rvfs_jax.driver import comparing, constraints, drift, hazards, scenarios, settling
+from rvfs_jax.driver.scoring import LEARNT, costs_of, returns_of, run_episodes, worst_breach
 from rvfs_jax.ledger import Ledger
 from rvfs_jax.policies.intake import as_deployable, check_playable
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import Bundle
-from rvfs_jax.scores import Score, shown
+from rvfs_jax.scores import Score, as_data, from_data, shown
 
 _SHARE = 0.1
 """Of the steps, for the test."""
@@ -51,6 +51,10 @@ class Verdict(TypedDict):
     interval: NotRequired[list[float]]  # of the gain
     unseen: NotRequired[float]  # by how much its lower end allows for rare losses
     long_run: NotRequired[list[Any]]  # with no end: the gain on runs as long as a score's, and their steps
+    scenarios: NotRequired[bool]  # the errors are across those of a held-out table
+    costs: NotRequired[dict[str, Any]]  # the learnt policy's
+    baseline_costs: NotRequired[dict[str, Any]]
+    breaks_limits: NotRequired[str]  # which of the two does, where that decided
 
 
 def steps_kept(max_steps: int, sim: Simulator) -> int:
@@ -95,25 +99,32 @@ def judge(
     baseline: Any,
     steps: int | None,
     known: Sequence[hazards.Hazard] = (),
+    held_out: Simulator | None = None,
 ) -> Verdict:
     """One test of a size that is fixed beforehand, on episodes that no choice of the run has seen.
 
     `steps` were kept for it, or are None where the run had no budget. `policy` is None if none was learnt.
-    The interval allows for the `known` losses.
+    The interval allows for the `known` losses. The test is played on `held_out`, if there is one.
     """
+    played_on = sim if held_out is None else held_out
     if steps is None:
         steps = max(int(_SHARE * ledger.steps), 2 * _USUAL_EPISODES * sim.horizon)
-    steps = min(max(steps, _HOST_SPARE_STEPS if sim.on_host else _SPARE_STEPS), ledger.remaining)
+    steps = min(max(steps, _HOST_SPARE_STEPS if played_on.on_host else _SPARE_STEPS), ledger.remaining)
     known = [hazard for hazard in known if hazard["kind"] != "outside"]
     each = int(_EXPOSURE_SHARE * steps) // max(len(known), 1)
-    episodes = int(min((steps - each * len(known)) // (2 * sim.horizon), _MOST_EPISODES))
+    episodes = int(min((steps - each * len(known)) // (2 * played_on.horizon), _MOST_EPISODES))
     batches = -(-episodes // 1024)
-    batch = episodes // max(batches, 1) // sim.num_devices * sim.num_devices
+    batch = episodes // max(batches, 1) // played_on.num_devices * played_on.num_devices
     if policy is None or batch < _LEAST_EPISODES:
         return Verdict(improved=False, baseline=None, gain=None, drifts=False)
-    own, theirs = comparing.paired_episodes(ledger, sim, [policy, baseline], batches, batch, PHASE, _NAMES)
-    returns = [np.concatenate([played.returns for played in some]) for some in (own, theirs)]
-    differences = returns[0] - returns[1]
+    keys = comparing.fresh_keys(ledger, batches)
+    # What the held-out simulator pays must not reach the run's own account of its rewards.
+    rewards = ledger.rewards
+    own, theirs = comparing.paired_episodes(ledger, played_on, [policy, baseline], keys, batch, PHASE, _NAMES)
+    ledger.rewards = ledger.rewards if held_out is None else rewards
+    labels = None if held_out is None else scenarios.of(own)
+    own_score, their_score = (scenarios.score(returns_of(x), costs_of(x), labels) for x in (own, theirs))
+    differences = returns_of(own) - returns_of(theirs)
     weight = 1 / sim.horizon if sim.endless else 1
     unseen = sum(
         hazards.unseen(
@@ -121,18 +132,32 @@ def judge(
         )
         for hazard in known
     )
-    gain = Score.of(differences)
+    gain = Score.of(scenarios.by_scenario(differences, labels))
     low, high = gain.interval
     drifts = drift.drifts(own)
     return Verdict(
         # Over a run of some length, a policy that drifts can seem better than one that holds.
         improved=bool(low > unseen) and not (drifts and not drift.drifts(theirs)),
-        baseline=list(Score.of(returns[1])),
+        baseline=list(their_score),
         gain=list(gain),
         drifts=drifts,
         interval=[float(low - unseen), high],
         unseen=float(unseen),
+        scenarios=labels is not None,
+        costs=as_data(own_score.costs),
+        baseline_costs=as_data(their_score.costs),
     )
+
+
+def under_limits(verdict: Verdict, limits: constraints.CostLimits, is_within: bool) -> Verdict:
+    """A gain counts only if the learnt policy `is_within` the limits. Then so must a baseline be, to stay."""
+    if verdict["gain"] is None:
+        return verdict
+    if not is_within or constraints.excess(from_data(verdict["costs"]), limits):
+        return verdict | {"improved": False, "breaks_limits": LEARNT}
+    if not verdict["improved"] and not constraints.are_kept(from_data(verdict["baseline_costs"]), limits):
+        return verdict | {"improved": True, "breaks_limits": "baseline"}
+    return verdict
 
 
 def confirm(key: Array, sim: Simulator, policy: Any, baseline: Any, verdict: Verdict) -> Verdict:
@@ -142,7 +167,8 @@ def confirm(key: Array, sim: Simulator, policy: Any, baseline: Any, verdict: Ver
     """
     episodes, steps = settling.after_training(sim)
     policies = {name: sim.replicated(Bundle(x)) for name, x in zip(_NAMES, (policy, baseline), strict=True)}
-    own, theirs = settling.play_all(key, sim, policies, episodes or settling.RUNS, steps, threading.Event())
+    plan = settling.Plan(episodes or settling.RUNS, steps)
+    own, theirs = settling.play_all(key, sim, policies, plan, threading.Event())
     gain = own.less(theirs).score()
     is_steady = own.is_settled or not theirs.is_settled or _holds_its_lead(own.less(theirs))
     return verdict | {"improved": gain.mean > 0 and is_steady, "long_run": [list(gain), own.steps]}
@@ -153,6 +179,15 @@ def _holds_its_lead(gain: settling.Played) -> bool:
     assert gain.blocks is not None
     early, late = (half.mean(1) for half in np.split(gain.blocks, 2, 1))
     return not shown(Score.of(early - late))
+
+
+def score_of(verdict: Verdict) -> Score | None:
+    """The baseline's."""
+    if verdict["baseline"] is None:
+        return None
+    score = Score(*verdict["baseline"])
+    score.costs = from_data(verdict.get("baseline_costs"))
+    return score
 
 
 def gain_of(verdict: Verdict) -> Score | None:
@@ -168,18 +203,25 @@ def text(verdict: Verdict | None, sim: Simulator) -> str:
         return (
             f"The baseline is returned, since a test against it takes a budget of at least {least:,} steps."
         )
-    figure = "{:.4g} (95% interval {:.4g} to {:.4g}, on {:,} paired episodes)".format(
-        gain.mean, *gain.interval, gain.episodes
-    )
+    low, high = gain.interval
+    sample = f"{gain.episodes:,} " + ("held-out scenarios" if verdict.get("scenarios") else "paired episodes")
+    figure = f"{gain.mean:.4g} (95% interval {low:.4g} to {high:.4g}, on {sample})"
     more = ""
     if unseen := verdict.get("unseen"):
         more += f" That interval allows {unseen:.4g} for a rare loss that the run has met."
     if long_run := verdict.get("long_run"):
         (mean, stderr, runs), steps = long_run
         more += f" On {runs} runs of {steps:,} steps after training, it gained {mean:.4g} +/- {stderr:.2g}."
+    if verdict.get("breaks_limits") == "baseline":
+        return (
+            "The learnt policy is returned, since it keeps within the limits and the baseline was not shown "
+            f"to. It gained {figure}.{more}"
+        )
     if verdict["improved"]:
         return f"The policy beats the baseline by {figure}.{more}"
-    if long_run:
+    if verdict.get("breaks_limits"):
+        why = "a gain counts only within the limits"
+    elif long_run:
         why = "the gain does not last"
     else:
         why = "the state drifts away under the learnt policy" if shown(gain) else "no gain was shown"

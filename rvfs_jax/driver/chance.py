@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -15,8 +14,8 @@ from rvfs_jax.ledger import Ledger, fold_in
 from rvfs_jax.protocol import Simulator, State
 from rvfs_jax.scores import Score, close, leads, pooled
 
-_WORSE = "The policy is worse than random play"
-_NO_BETTER = "The policy is no better than random play"
+WORSE = "The policy is worse than random play"
+NO_BETTER = "The policy is no better than random play"
 REMEDY = (
     "Before you give it more steps, check that the observation shows what decides the reward, that step "
     "reads the actions as you mean them, and that some reward can be reached within the horizon."
@@ -81,12 +80,8 @@ def verdict(own: Score | None, random: Score | None) -> str | None:
     """What to say first, unless the policy leads random play beyond doubt."""
     if own is None or random is None or not own.episodes > 1 or leads(own, random):
         return None
-    how = _WORSE if leads(random, own) else _NO_BETTER
+    how = WORSE if leads(random, own) else NO_BETTER
     if own.mean > random.mean:
         how += ", as far as their episodes can tell"
     figures = " against ".join(f"{x.mean:.6g} +/- {x.stderr:.2g}" for x in (own, random))
     return f"{how}: it returns {figures}. {REMEDY}"
-
-
-def verdict_among(warnings: Sequence[str]) -> str | None:
-    return next((text for text in warnings if text.startswith((_WORSE, _NO_BETTER))), None)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
-from rvfs_jax.driver.scoring import LEARNT, run_episodes
+from rvfs_jax.driver.scoring import LEARNT, costs_of, returns_of, run_episodes, score_of
 from rvfs_jax.kernels.rollout import Episodes
 from rvfs_jax.ledger import Ledger
 from rvfs_jax.protocol import Simulator
@@ -16,17 +17,20 @@ from rvfs_jax.pytrees import Bundle
 from rvfs_jax.scores import UNSCORED, Score, leads, shown
 
 
+def fresh_keys(ledger: Ledger, count: int) -> list[Array]:
+    return [ledger.next_key() for _ in range(count)]
+
+
 def paired_episodes(
     ledger: Ledger,
     sim: Simulator,
     policies: Sequence[Any],
-    batches: int,
+    keys: Sequence[Array],
     batch: int,
     phase: str = "score",
     names: Sequence[str] = (),
 ) -> list[list[Episodes]]:
-    """Each policy's batches of episodes, on the same keys."""
-    keys = [ledger.next_key() for _ in range(batches)]
+    """For each policy, a batch of episodes on each key."""
     policies = [sim.replicated(Bundle(policy)).value for policy in policies]
     named = itertools.zip_longest(policies, names, fillvalue=LEARNT)
     return [
@@ -34,29 +38,45 @@ def paired_episodes(
     ]
 
 
+def _affordable(ledger: Ledger, sim: Simulator, policies: int, batches: int, batch: int) -> int:
+    return min(batches, max(ledger.remaining, 0) // (policies * sim.round_up(batch) * sim.horizon))
+
+
 def paired_returns(
     ledger: Ledger, sim: Simulator, policies: Sequence[Any], batches: int, batch: int
 ) -> np.ndarray:
     """`[policies, episodes]` returns, for as many of the batches as the steps left pay for."""
-    batch = sim.round_up(batch)
-    affordable = max(ledger.remaining, 0) // (len(policies) * batch * sim.horizon)
-    batches = min(batches, affordable)
-    played = paired_episodes(ledger, sim, policies, batches, batch)
+    keys = fresh_keys(ledger, _affordable(ledger, sim, len(policies), batches, batch))
+    played = paired_episodes(ledger, sim, policies, keys, batch)
     returns = [[episodes.returns for episodes in some] for some in played]
-    return np.array(returns, float).reshape(len(policies), batches * batch)
+    return np.array(returns, float).reshape(len(policies), len(keys) * sim.round_up(batch))
+
+
+class Scored(NamedTuple):
+    policy: Any
+    score: Score = UNSCORED
+    on_curve: Score = UNSCORED  # of the episodes that every point of the learning curve shares
 
 
 def best_of(
-    ledger: Ledger, sim: Simulator, policies: Sequence[Any], batches: int, batch: int
-) -> tuple[Any, Score]:
-    """The first policy and its score, or the one that is shown to gain most over it."""
-    returns = paired_returns(ledger, sim, policies, batches, batch)
-    if not returns.size:
-        return policies[0], UNSCORED
+    ledger: Ledger,
+    sim: Simulator,
+    policies: Sequence[Any],
+    curve_key: Array,
+    batches: int,
+    batch: int,
+    multipliers: Mapping[str, float] | None = None,
+) -> Scored:
+    """The first policy, or the one that is shown to gain most over it, with costs at those prices."""
+    if not (batches := _affordable(ledger, sim, len(policies), batches, batch)):
+        return Scored(policies[0])
+    played = paired_episodes(ledger, sim, policies, [curve_key, *fresh_keys(ledger, batches - 1)], batch)
+    prices = (multipliers or {}).items()
+    merits = [returns_of(x) - sum(price * costs_of(x)[name] for name, price in prices) for x in played]
     with np.errstate(invalid="ignore"):  # Between infinite returns no gain is shown.
-        gains = [Score.of(each - returns[0]) for each in returns]
+        gains = [Score.of(each - merits[0]) for each in merits]
     chosen = int(np.argmax([gain.mean if shown(gain) else 0 for gain in gains]))
-    return policies[chosen], Score.of(returns[chosen])
+    return Scored(policies[chosen], score_of(played[chosen]), on_curve=score_of(played[chosen][:1]))
 
 
 def stays_best(

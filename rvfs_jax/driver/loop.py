@@ -12,14 +12,27 @@ import jax
 import numpy as np
 from jax import Array
 
-from rvfs_jax.driver import background, baseline, chance, chunks, comparing, hazards, hindsight, scoring
+from rvfs_jax.driver import (
+    background,
+    baseline,
+    calibration,
+    chance,
+    chunks,
+    comparing,
+    constraints,
+    hazards,
+    held_out,
+    hindsight,
+    scenarios,
+    scoring,
+)
 from rvfs_jax.driver.record import Best, Record, StageLog
 from rvfs_jax.kernels.risk import Risk
 from rvfs_jax.ledger import Ledger, fold_in
 from rvfs_jax.policies.base import observation_size
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.pytrees import PyTree, T
-from rvfs_jax.scores import UNSCORED, Score, leads
+from rvfs_jax.scores import UNSCORED, Score, as_data, from_data, leads
 from rvfs_jax.stages import NOMINAL_STEPS, Budget, Review, Scoring, Stage, Status, Stop, Work
 
 STAGE_KEYS = 2
@@ -58,6 +71,9 @@ class Loop:
     baseline: Any
     lap: Callable[[str], None]  # is told the phase of the work that has just ended
     now: Record
+    cost_limits: constraints.CostLimits | None = None
+    held_out: Simulator | None = None  # for the test against a baseline, and for scores that decide nothing
+    scored: Any = None  # the policy of the latest row
     stage: Stage | None = None
     inherited: Any = None  # a policy for a new learner to go on from
     phase: str = "setup"  # of the latest call of a learner
@@ -314,6 +330,7 @@ class Loop:
             stage=len(self.now.stages) - 1,
             state=state if self._stage.holds_code else None,
             compiled=self._stage.compiled,
+            costs=as_data(score.costs),
         )
 
     def _score(self) -> None:
@@ -325,13 +342,21 @@ class Loop:
         review = self._stage.review(self._key(1), state, work, rows, self._has_learnt_all)
         score = UNSCORED
         kept = False
+        more = {}
         if review.policies:
-            score, best, kept = self._play(lambda x: self._contest(x, review, state), self._for_the_baseline)
+            scored, best, kept = self._play(lambda x: self._contest(x, review, state), self._for_the_baseline)
+            score = scored.on_curve
             if not score.episodes and self._stage.scoring is None:
                 return self._conclude(self.budget().ran_out())
+            if self.held_out is not None and score.episodes and not review.work.provisional:
+                steps = self.limits.max_steps if self.limits.is_given else NOMINAL_STEPS
+                play = functools.partial(held_out.point, now.ledger.key, self.held_out, scored.policy, steps)
+                more = background.droppable(play) if self.held_out.on_host else play()
             now.best = best
+            self.scored = scored.policy
         row = {"simulator_steps": now.ledger.steps, **review.work.metrics}
         row |= {"return_mean": score.mean, "return_stderr": score.stderr, "episodes": score.episodes}
+        row |= ({"costs": as_data(score.costs)} if score.costs else {}) | more
         row["best"] = kept
         if score.episodes and not review.work.provisional:
             now.rounds.append(row)
@@ -342,23 +367,67 @@ class Loop:
         rows.append(row | references | {"details": dict(review.work.details)})
         self.lap("score")
 
-    def _contest(self, ledger: Ledger, review: Review, state: PyTree) -> tuple[Score, Best, bool]:
-        """The new policy's score, the best policy, and whether that is the new one."""
-        sim = self.sim
+    def _on_curve(self, ledger: Ledger, policies: list[Any], batches: int, work: Work) -> comparing.Scored:
+        key = fold_in(fold_in(ledger.key, _LATER_STAGES), 0)
+        prices = work.metrics.get("multipliers") if self.cost_limits else None
+        return comparing.best_of(ledger, self.sim, policies, key, batches, self._scoring.batch, prices)
+
+    def _contest(self, ledger: Ledger, review: Review, state: PyTree) -> tuple[comparing.Scored, Best, bool]:
+        """The new policy with its scores, the best policy, and whether that is the new one."""
         plan = self._scoring
         best = self.now.best
         work = review.work
-        last = self._has_learnt_all
-        policies = [policy.acting_in(sim) for policy in review.policies]
+        policies = [policy.acting_in(self.sim) for policy in review.policies]
         if work.fresh_returns is None:
-            batches = plan.last_batches if last else 1
-            policy, score = comparing.best_of(ledger, sim, policies, batches, plan.batch)
+            scored = self._on_curve(ledger, policies, plan.last_batches if self._has_learnt_all else 1, work)
             rematch = plan.rematch_batches
         else:
-            policy = policies[0]
             score = Score.of(work.fresh_returns)
+            scored = comparing.Scored(policies[0], score, score)
             rematch = max(score.episodes // plan.batch, 1)
+        if (
+            self.cost_limits
+            and self._has_learnt_all
+            and (found := self._calibrate(ledger, scored, work, state))
+        ):
+            return found
+        stays = self._stays(ledger, scored, work, rematch)
+        if best is not None and stays is not None:
+            return scored, best._replace(score=Score(*stays)), False
+        return scored, self._as_best(scored.policy, scored.score, state), True
 
+    def _calibrate(
+        self, ledger: Ledger, scored: comparing.Scored, work: Work, state: PyTree
+    ) -> tuple[comparing.Scored, Best, bool] | None:
+        """`_contest` at a stage's end, under limits. None if the steps left pay for no test."""
+        assert self.cost_limits is not None
+        best = self.now.best
+        earlier = best and calibration.Tested(best.policy, best.score, best.is_within)
+        episodes = self._scoring.limit_episodes
+        tested = calibration.calibrate(ledger, self.sim, scored.policy, earlier, self.cost_limits, episodes)
+        if tested is None:
+            return None
+        if best is None or tested.policy is not best.policy:
+            best = self._as_best(tested.policy, tested.score, state)._replace(is_within=tested.is_within)
+            return self._on_curve(ledger, [tested.policy], 1, work), best, True
+        if tested is not earlier:
+            costs = as_data(tested.score.costs)
+            best = best._replace(score=Score(*tested.score), costs=costs, is_within=tested.is_within)
+        return scored, best, False
+
+    def _stays(self, ledger: Ledger, scored: comparing.Scored, work: Work, rematch: int) -> Score | None:
+        """The best policy's score if it is kept, and else None."""
+        sim = self.sim
+        plan = self._scoring
+        best = self.now.best
+        last = self._has_learnt_all
+        policy, score, _ = scored
+        if self.cost_limits and best is not None and best.costs:
+            if best.is_within or not score.episodes:
+                return best.score
+            old, new = (constraints.excess(x, self.cost_limits) for x in (from_data(best.costs), score.costs))
+            if old or new:
+                return best.score if old < new else None
         is_protected = best is not None and best.was_returned and not last
         if best is None or not best.score.episodes or (work.margin == np.inf and not is_protected):
             stays = None
@@ -375,9 +444,7 @@ class Loop:
                 stays = comparing.stays_unbettered(ledger, sim, pair, scores, rematch, plan.batch)
             else:
                 stays = comparing.stays_best(ledger, sim, pair, scores, rematch, plan.batch, work.margin)
-        if best is not None and stays is not None:
-            return score, best._replace(score=Score(*stays)), False
-        return score, self._as_best(policy, score, state), True
+        return stays
 
     def _play_at_random(self, ended: bool) -> None:
         now = self.now
@@ -424,15 +491,22 @@ class Loop:
             allowed = self._for_the_baseline if self.limits.is_given else None
             self._examine(ended=True)
             verdict = self._play(
-                lambda x: baseline.judge(x, sim, learnt, self.baseline, allowed, now.hazards), 0
+                lambda x: baseline.judge(x, sim, learnt, self.baseline, allowed, now.hazards, self.held_out),
+                0,
             )
             if sim.endless and verdict["improved"]:
                 confirm = functools.partial(
-                    baseline.confirm, now.ledger.next_key(), sim, learnt, self.baseline
+                    baseline.confirm, now.ledger.next_key(), self.held_out or sim, learnt, self.baseline
                 )
                 verdict = background.droppable(functools.partial(confirm, verdict))
+            if self.cost_limits:
+                verdict = baseline.under_limits(
+                    verdict, self.cost_limits, best is not None and best.is_within
+                )
             now.verdict = verdict
             self.lap(baseline.PHASE)
         if now.rounds:
             self._play_at_random(ended=True)
+        if self.held_out is None and (note := scenarios.note(now.ledger, sim)):
+            stop = stop._replace(notes=(*stop.notes, note))
         now.stop = stop

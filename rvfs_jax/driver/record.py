@@ -26,6 +26,8 @@ class Best(NamedTuple):
     state: PyTree = None  # that it came from, where no file could hold it
     compiled: bool = False  # that state is a compiled learner's
     was_returned: bool = False  # by a run that finished and has been resumed, so it stays until bettered
+    costs: dict[str, Any] | None = None  # those of `score`: see `scores.as_data`
+    is_within: bool = False  # a test has shown it to keep within the run's limits
 
 
 class StageLog(TypedDict):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from rvfs_jax.compiling import Program
+from rvfs_jax.driver import scenarios
 from rvfs_jax.kernels.rollout import Episodes, first_action, play
 from rvfs_jax.ledger import Ledger
 from rvfs_jax.protocol import Simulator, State
-from rvfs_jax.pytrees import Bundle
+from rvfs_jax.pytrees import Bundle, concatenate
 from rvfs_jax.scores import Score
 
 playing = Program(play, static_argnames=("batch", "kept"))
@@ -58,7 +61,21 @@ def run_episodes(
     ledger.spend(phase, per_layer * layers, calls=2 * layers if planning else layers)
     ledger.note(episodes.extremes and episodes.extremes.rewards(), episodes.blowups)
     sim.own_actions.refuse(episodes.breach, name)
+    scenarios.watch(ledger, episodes)
     return episodes._replace(returns=episodes.totals())
+
+
+def returns_of(played: Sequence[Episodes]) -> np.ndarray:
+    """Of batches from `run_episodes`."""
+    return np.concatenate([batch.returns for batch in played])
+
+
+def costs_of(played: Sequence[Episodes]) -> dict[str, np.ndarray]:
+    return concatenate([batch.cost_totals() for batch in played])
+
+
+def score_of(played: Sequence[Episodes]) -> Score:
+    return Score.of(returns_of(played), costs_of(played))
 
 
 def score_planner(ledger: Ledger, sim: Simulator, planner: Any) -> Score | None:

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 
 from rvfs_jax.checks import tracing
-from rvfs_jax.driver import drift
-from rvfs_jax.driver.scoring import playing
+from rvfs_jax.driver import drift, scenarios
+from rvfs_jax.driver.scoring import costs_of, playing
 from rvfs_jax.kernels.rollout import BLOCKS
-from rvfs_jax.protocol import RUN_STEPS, Simulator
-from rvfs_jax.pytrees import Bundle, nbytes
+from rvfs_jax.protocol import RUN_STEPS, Simulator, State
+from rvfs_jax.pytrees import Bundle, nbytes, take
 from rvfs_jax.scores import Score
 
 RUNS = 32
@@ -48,10 +48,13 @@ class Played(NamedTuple):
     drifts: bool
     blowups: int
     steps: int  # of one run, or the horizon
+    costs: dict[str, np.ndarray]  # [N] each
+    labels: np.ndarray | None  # [N]: each one's scenario, if errors are to be across those
 
     def less(self, other: Played) -> Played:
         blocks = None if self.blocks is None else self.blocks - other.blocks
-        return self._replace(returns=self.returns - other.returns, blocks=blocks)
+        costs = {name: each - other.costs[name] for name, each in self.costs.items()}
+        return self._replace(returns=self.returns - other.returns, blocks=blocks, costs=costs)
 
     @property
     def _common_error(self) -> float:
@@ -73,28 +76,38 @@ class Played(NamedTuple):
         return not (remembers or self._common_error > _SEASON * size)
 
     def score(self) -> Score:
-        plain = Score.of(self.returns)
+        plain = scenarios.score(self.returns, self.costs, self.labels)
         score = Score(plain.mean, math.hypot(plain.stderr, self._common_error), plain.episodes)
         score.returns = plain.returns
+        score.costs = plain.costs
         score.steps = self.steps
         score.settled = self.is_settled
         return score
 
 
+class Plan(NamedTuple):
+    """Which episodes to play."""
+
+    episodes: int
+    steps: int | None = None  # of a run with no end. Unless it is given, runs may grow.
+    starts: State = None  # [episodes], in place of fresh ones
+    by_scenario: bool = False  # the starts may be a sample of data, which more episodes do not enlarge
+
+
 def _play(
-    key: Array, sim: Simulator, name: str, policy: Bundle[Any], sizes: tuple[int, int], stop: threading.Event
+    key: Array, sim: Simulator, name: str, policy: Bundle[Any], plan: Plan, most: int, stop: threading.Event
 ) -> Played:
-    """`sizes` are the episodes, and the most in a batch."""
-    episodes, most = sizes
+    """With at most `most` episodes in a batch."""
+    episodes = plan.episodes
     batches = -(-episodes // most)
+    size = sim.round_up(-(-episodes // batches))
     played = []
     returns = []
     for index in range(batches):
+        starts = take(plan.starts, np.arange(index * size, (index + 1) * size) % episodes)
         with tracing(name, "observation", jax.errors.JAXTypeError):
-            batch = playing(
-                jax.random.fold_in(key, index), sim, policy, sim.round_up(-(-episodes // batches))
-            )
-        played.append(jax.device_get(batch))
+            batch = playing(jax.random.fold_in(key, index), sim, policy, size, 0, starts)
+        played.append(jax.device_get(batch if plan.by_scenario else batch._replace(starts=None, shifts=None)))
         sim.own_actions.refuse(played[-1].breach, name)
         returns.append(played[-1].totals())
         if sum(map(len, returns)) > 1 and jax.process_count() == 1 and stop.is_set():
@@ -106,28 +119,25 @@ def _play(
         drifts=drift.drifts(played),
         blowups=sum(int(x.blowups) for x in played),
         steps=sim.horizon,
+        costs=take(costs_of(played), slice(episodes)),
+        labels=take(scenarios.of(played), slice(episodes)) if plan.by_scenario else None,
     )
 
 
 def play_all(
-    key: Array,
-    sim: Simulator,
-    policies: Mapping[str, Bundle[Any]],
-    episodes: int,
-    steps: int | None,
-    stop: threading.Event,
+    key: Array, sim: Simulator, policies: Mapping[str, Bundle[Any]], plan: Plan, stop: threading.Event
 ) -> list[Played]:
-    """Each policy, by its name, on common random numbers. Unless `steps` is given, runs may grow."""
+    """Each policy, by its name, on common random numbers."""
     draws = 1 + max(getattr(policy.value, "steps_per_call", 0) for policy in policies.values())
     state = jax.eval_shape(Simulator.init, sim, key)
     step_bytes = nbytes((state, jax.eval_shape(Simulator.observe, sim, state)))
     most = int(np.clip(_BATCH_BYTES // (min(draws, 256) * max(step_bytes, 4096)), 1, 4096))
-    sim = sim.lasting(steps or RUN_STEPS)
+    sim = sim.lasting(plan.steps or RUN_STEPS)
     if sim.on_host:
         most = min(most, max(_HOST_BATCH_STEPS // (draws * sim.horizon), 2))
-    grows = steps is None and draws == 1 and not sim.on_host
+    grows = plan.steps is None and draws == 1 and not sim.on_host
     while True:
-        found = [_play(key, sim, name, policy, (episodes, most), stop) for name, policy in policies.items()]
+        found = [_play(key, sim, name, policy, plan, most, stop) for name, policy in policies.items()]
         is_stopped = jax.process_count() == 1 and stop.is_set()
         if not grows or is_stopped or sim.horizon >= LONGEST_RUN or all(x.is_settled for x in found):
             return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def _check(key: Array, num_samples: int) -> None:
 
 
 def draw(
-    key: Array, env: Environment | Simulator, states: State, actions: Array, num_samples: int
+    key: Array, env: Environment | Simulator, states: State, actions: Any, num_samples: int
 ) -> Transition:
     """Reset to each state and take its action: `(x', r) ~ T(. | x_i, a_i)`, with fresh randomness.
 
@@ -47,12 +48,14 @@ def draw(
     (2, 5)
     """
     _check(key, num_samples)
+    sim = Simulator.of(env)
+    actions = sim.actions.packed_batch(actions)
     streams = jnp.arange(len(actions) * num_samples, dtype=jnp.int32).reshape(len(actions), num_samples)
-    return draw_shared(key, env, states, actions, streams)
+    return draw_shared(key, sim, states, actions, streams)
 
 
 def draw_shared(
-    key: Array, env: Environment | Simulator, states: State, actions: Array, streams: Array
+    key: Array, env: Environment | Simulator, states: State, actions: Any, streams: Array
 ) -> Transition:
     """Draws in which rows of the same stream share their random numbers. Every learner steps through this.
 
@@ -77,7 +80,7 @@ def draw_shared(
     sim = Simulator.of(env)
     step = sim.step if jnp.ndim(streams) == 1 else jax.vmap(sim.step, (0, None, None))
     keys = fork(key, jnp.asarray(streams))
-    return sim.map(step, keys, as_arrays(states), jnp.asarray(actions, sim.actions.dtype))
+    return sim.map(step, keys, as_arrays(states), sim.actions.packed_batch(actions))
 
 
 def draw_actions(key: Array, sim: Simulator, state: State, num_samples: int) -> tuple[Transition, Array]:

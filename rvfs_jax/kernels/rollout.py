@@ -16,7 +16,7 @@ from rvfs_jax.features import flatten
 from rvfs_jax.kernels.backup import draw_shared
 from rvfs_jax.kernels.extremes import Extremes, forgiven
 from rvfs_jax.kernels.keys import fork, forks
-from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays
+from rvfs_jax.protocol import Environment, Fault, Observation, Simulator, State, as_arrays, is_key
 from rvfs_jax.pytrees import Bundle, PyTree, put, repeat, select, take
 from rvfs_jax.rules import ask_with, check_form, first_carry, settled
 
@@ -24,14 +24,28 @@ BLOCKS = 12
 """With no end, the equal parts of a run, after its first quarter, whose mean rewards are kept."""
 
 
+_MOST_ENTRIES = 512
+
+
 class Trajectory(NamedTuple):
     """One episode. Row `h` holds the state at layer `h` and what was done there."""
 
     states: State  # [H, ...]
     observations: Observation  # [H, ...]
-    actions: Array  # [H, ...], as `step` takes them
+    actions: Any  # [H, ...], as `step` takes them
     rewards: Array  # [H] float32, 0 where not live
     live: Array  # [H] bool: the episode has begun and has not ended
+
+
+def _added(total: Array, residue: Array, more: ArrayLike) -> tuple[Array, Array]:
+    """A sum, and what rounding has taken from it. Knuth's two-sum gives that exactly."""
+    new = total + more
+    added = new - total
+    return new, residue + ((total - (new - added)) + (more - added))
+
+
+def _exact(total: ArrayLike, residue: ArrayLike) -> np.ndarray:
+    return np.asarray(total, np.float64) + np.nan_to_num(np.asarray(residue))
 
 
 class Episodes(NamedTuple):
@@ -49,11 +63,20 @@ class Episodes(NamedTuple):
     blocks: Array | None  # [BLOCKS, B], with no end
     blowups: Array  # [] int32: see `forgiven`
     extremes: Extremes | None
+    costs: dict[str, tuple[Array, Array]]  # [B] each: as `returns` and `residues`
+    starts: Any = None  # [B, n], from `play`: see `state_entries`
+    shifts: Any = None  # [B, n]: how far each of those had moved by the end
 
     def totals(self) -> np.ndarray:
         """On the host: the returns `[B]` with all their digits, or the error of a fault."""
         Fault.check(self.fault[0], int(self.fault[1]), self.fault[2])
-        return np.asarray(self.returns, np.float64) + np.nan_to_num(np.asarray(self.residues))
+        return _exact(self.returns, self.residues)
+
+    def cost_totals(self) -> dict[str, np.ndarray]:
+        totals = {name: _exact(*parts) for name, parts in self.costs.items()}
+        for name, each in totals.items():
+            Fault.check_cost(name, np.isfinite(each).all())
+        return totals
 
 
 def act(
@@ -160,13 +183,13 @@ def unroll(
             Extremes.of(fork(moving, h), done.last, actions, streams, moved.reward, live)
         )
         blocks = done.blocks
-        paid = moved.reward
         after = moved.state
         travel = done.travel
+        weight: ArrayLike = 1
         if discount is not None:
-            paid *= jnp.asarray(discount, jnp.float32) ** (h - first).astype(jnp.float32)
+            weight = jnp.asarray(discount, jnp.float32) ** (h - first).astype(jnp.float32)
         if long_run:
-            paid *= (h >= until // 4) / (until - until // 4).astype(jnp.float32)
+            weight = (h >= until // 4) / (until - until // 4).astype(jnp.float32)
             assert travel is not None and origin is not None and blocks is not None
             length = jnp.maximum((until - until // 4) // BLOCKS, 1)
             blocks += ((h - until // 4) // length == np.arange(BLOCKS))[:, None] * (moved.reward / length)
@@ -181,27 +204,28 @@ def unroll(
                 lambda: select(moved.live, after, jax.vmap(sim.init)(fork(fork(starting, h), streams))),
             )
             carries = select(moved.live, carries, fresh_carries)
-        returns = done.returns + paid
-        added = returns - done.returns  # Knuth's two-sum gives the rounding error exactly.
-        residues = done.residues + ((done.returns - (returns - added)) + (paid - added))
+        returns, residues = _added(done.returns, done.residues, weight * moved.reward)
+        costs = jax.vmap(sim.costs)(done.last, actions, moved)
+        costs = {name: _added(*done.costs[name], weight * paid) for name, paid in costs.items()}
         row = take(Trajectory(done.last, None, actions, moved.reward, live), slice(kept))
         fault = moved.fault.max(), h, sim.glimpse(take(done.last, moved.fault.argmax()))
         fault = jax.tree.map(lambda new, old: jnp.where(done.fault[0] > 0, old, new), fault, done.fault)
         breach = jnp.maximum(done.breach, (breaches * live).max()).astype(jnp.int32)
         rows = put(done.kept, h, row) if kept else done.kept
         done = Episodes(
-            returns,
-            residues,
-            h + 1,
-            after,
-            carries,
-            rows,
-            breach,
-            fault,
-            travel,
-            blocks,
-            done.blowups + blowups,
-            extremes,
+            returns=returns,
+            residues=residues,
+            layers=h + 1,
+            last=after,
+            carries=carries,
+            kept=rows,
+            breach=breach,
+            fault=fault,
+            travel=travel,
+            blocks=blocks,
+            blowups=done.blowups + blowups,
+            extremes=extremes,
+            costs=costs,
         )
         return _Playing(done, moved.live | sim.endless, origin)
 
@@ -214,7 +238,19 @@ def unroll(
     rows = repeat(take(row, slice(kept)), sim.horizon)
     blocks = repeat(zeros, BLOCKS) if long_run else None
     blank = Episodes(
-        zeros, zeros, first, states, carries, rows, none, fault, travel, blocks, none, Extremes.none(key, sim)
+        returns=zeros,
+        residues=zeros,
+        layers=first,
+        last=states,
+        carries=carries,
+        kept=rows,
+        breach=none,
+        fault=fault,
+        travel=travel,
+        blocks=blocks,
+        blowups=none,
+        extremes=Extremes.none(key, sim),
+        costs=dict.fromkeys(sim.cost_names, (zeros, zeros)),
     )
 
     def goes_on(now: _Playing) -> Array:
@@ -271,11 +307,27 @@ def rollout(
     if not isinstance(played.breach, jax.core.Tracer):
         sim.own_actions.refuse(played.breach, "policy")
     rows = take(played.kept, np.s_[:, 0])
-    return rows._replace(observations=jax.vmap(sim.observe)(rows.states))
+    return rows._replace(
+        observations=jax.vmap(sim.observe)(rows.states), actions=sim.actions.unpacked(rows.actions)
+    )
 
 
-def play(key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0) -> Episodes:
-    """Run `batch` fresh episodes side by side until all have ended, and keep the rows of the first `kept`."""
-    states = jax.vmap(sim.init)(forks(fork(key, 0), batch))
+def state_entries(sim: Simulator, state: State) -> Array:
+    """A state's first numbers as one vector, from its smallest arrays up."""
+    leaves = sorted((x for x in jax.tree.leaves(sim.unpack(state)) if not is_key(x)), key=jnp.size)
+    parts = [jnp.real(x).ravel()[:_MOST_ENTRIES].astype(jnp.float32) for x in leaves]
+    return jnp.nan_to_num(jnp.concatenate([*parts, jnp.zeros(0, jnp.float32)])[:_MOST_ENTRIES])
+
+
+def play(
+    key: Array, sim: Simulator, policy: Bundle[Any], batch: int, kept: int = 0, states: State = None
+) -> Episodes:
+    """Run `batch` episodes side by side until all have ended, and keep the rows of the first `kept`.
+
+    They begin at `states [batch]`, or at fresh starts.
+    """
+    if states is None:
+        states = jax.vmap(sim.init)(forks(fork(key, 0), batch))
     played = unroll(key, sim, policy.value, states, jnp.arange(batch), (0, sim.horizon), kept)
-    return played._replace(last=None, carries=None)
+    starts, ends = (jax.vmap(state_entries, (None, 0))(sim, x) for x in (states, played.last))
+    return played._replace(last=None, carries=None, starts=starts, shifts=ends - starts)

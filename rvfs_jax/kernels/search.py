@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from rvfs_jax.pytrees import put, repeat, take
 Guide = Callable[[Observation, Array, Array], tuple[ArrayLike, ArrayLike]]
 """From an observation, its layer and its mask to a value and an actor's logits `[A]`.
 
-For parts, masks and logits lie end to end. For real actions, see `actions.real`.
+For parts, masks and logits lie end to end. For real and mixed actions, see `Actions.distribution`.
 """
 
 _CHUNK = 16
@@ -54,7 +54,7 @@ class Path(NamedTuple):
     """
 
     states: State
-    actions: Array
+    actions: Any
     rewards: Array
     luck: Array
     live: Array
@@ -311,7 +311,7 @@ class _Searcher:
             steps = jax.lax.pmax(steps, axis_name)
         return Path(
             states=states,
-            actions=actions,
+            actions=self.sim.actions.unpacked(actions),
             rewards=rewards,
             luck=luck,
             live=live,

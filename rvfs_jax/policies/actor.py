@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax import encoding
-from rvfs_jax.actions import Actions, kind_of
+from rvfs_jax.actions import Actions, Mixed, kind_of
 from rvfs_jax.policies import memory, rows, trunk
 from rvfs_jax.policies.trunk import Params
 from rvfs_jax.protocol import Observation
@@ -52,10 +52,16 @@ class Actor:
     advantages: bool = False  # it has a head for them
     network: nn.Module | None = None  # the user's own
     memory_width: int = 0  # 0 for no memory
+    mixed: bool = False  # it has both `num_actions` and a `shape`
+
+    @staticmethod
+    def of(horizon: int | None, kind: Actions, **fields: Any) -> Actor:
+        mixed = isinstance(kind, Mixed)
+        return Actor(horizon, kind.num_actions, shape=kind.real_shape, mixed=mixed, **fields)
 
     @property
     def kind(self) -> Actions:
-        return kind_of(self.num_actions, self.shape)
+        return kind_of(self.num_actions, self.shape if self.mixed or self.num_actions is None else None)
 
     def initial_carry(self) -> Array | None:
         """See `memory`. None if it has none."""
@@ -69,14 +75,25 @@ class Actor:
         self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None
     ) -> tuple[Any, ...]:
         last_action = [] if carry is None else [carry[self.memory_width :]]
+        caution = []
+        if "caution" in params:
+            caution = [
+                params["caution"] + params["tilt"] * jnp.asarray(layer, jnp.float32) / (self.horizon or 1)
+            ]
         leaves, structure = jax.tree.flatten(observation)
         time = [] if self.horizon is None else [encoding.encode_layer(layer, self.horizon)]
         if self.network is not None:
             scaled = jax.tree.unflatten(structure, map(encoding.scaled, params["scales"], leaves))
-            return scaled, [*time, *last_action], None
+            return scaled, [*time, *last_action, *caution], None
         encoded = list(map(encoding.encode, params["scales"], leaves))
         rank = functools.partial(encoding.ranks, ramp=params.get("ramp"))
-        inputs = [*encoded, *time, *map(rank, params["knots"], params["scales"], leaves), *last_action]
+        inputs = [
+            *encoded,
+            *time,
+            *map(rank, params["knots"], params["scales"], leaves),
+            *last_action,
+            *caution,
+        ]
         if not self.row_width:
             return None, inputs, None
         count = rows.count(self.kind)
@@ -91,10 +108,14 @@ class Actor:
 
     def _readout(self) -> nn.Module:
         has_layer = self.network is None or self.memory_width > 0
-        return _Readout(self.hidden * has_layer, self.kind.outputs, self.advantages, self.kind.real)
+        return _Readout(self.hidden * has_layer, self.kind.outputs, self.advantages, self.kind.deviations)
 
-    def init(self, key: Array, observation: Observation, discount: ArrayLike) -> Params:
-        """Parameters under which play is uniform and every value is 0. `observation` gives the shapes."""
+    def init(self, key: Array, observation: Observation, discount: ArrayLike, limits: int = 0) -> Params:
+        """Parameters under which play is uniform and every value is 0. `observation` gives the shapes.
+
+        For each of the `limits` on costs it reads a `caution`: the logarithm of a factor on its price.
+        That rises by `tilt` over an episode.
+        """
         leaves = jax.tree.leaves(observation)
         params: Params = {
             "scales": [encoding.blank_scales(leaf) for leaf in leaves],
@@ -105,6 +126,8 @@ class Actor:
         }
         if self.kind.real:
             params["ramp"] = jnp.float32(_RAMP)
+        if limits:
+            params["caution"] = params["tilt"] = jnp.zeros(limits, jnp.float32)
         if self.row_width:
             params["columns"] = encoding.blank_scales(rows.table(leaves, rows.count(self.kind))[0])
         carry = self.initial_carry()
@@ -137,9 +160,16 @@ class Actor:
         )
 
     def heads(
-        self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None = None
+        self,
+        params: Params,
+        observation: Observation,
+        layer: Array,
+        legal: Array,
+        carry: Array | None = None,
+        caution: Array | None = None,
     ) -> Heads:
-        encoded = self._encode(params, observation, layer, legal, carry)
+        """`caution` takes the place of the one in `params`."""
+        encoded = self._encode(params, observation, layer, legal, carry, caution)
         state = None if carry is None else memory.step(params["weights"]["memory"], carry, encoded.features)
         return self._read_out(params, encoded, state, layer, legal)
 
@@ -151,16 +181,24 @@ class Actor:
         legal: Array,
         carry: Array,
         follows: Array,
+        caution: Array | None = None,
     ) -> Heads:
         """`heads` of `[T * B]` steps, which are `follows [T, B]` sequences: see `memory.unroll`."""
-        encoded = jax.vmap(self._encode, (None, 0, 0, 0, 0))(params, observation, layer, legal, carry)
+        encoded = jax.vmap(functools.partial(self._encode, params))(observation, layer, legal, carry, caution)
         carries, inputs = (x.reshape(*follows.shape, -1) for x in (carry, encoded.features))
         states = jax.lax.collapse(memory.unroll(params["weights"]["memory"], carries, inputs, follows), 0, 2)
         return jax.vmap(self._read_out, (None, 0, 0, 0, 0))(params, encoded, states, layer, legal)
 
     def _encode(
-        self, params: Params, observation: Observation, layer: Array, legal: Array, carry: Array | None
+        self,
+        params: Params,
+        observation: Observation,
+        layer: Array,
+        legal: Array,
+        carry: Array | None,
+        caution: Array | None,
     ) -> Any:
+        params = params if caution is None else params | {"caution": caution}
         inputs = self._inputs(params, observation, layer, legal, carry)
         return self._encoder().apply({"params": params["weights"]}, *inputs)
 
@@ -172,7 +210,7 @@ class Actor:
         units = params["units"]
         kind = self.kind
         value = units["mean"] + units["slope"] * self.time_left(params, layer) + units["value"] * value
-        distribution = kind.distribution(scores.reshape(kind.distribution_shape), legal)
+        distribution = kind.distribution(scores, legal)
         if advantages is not None:
             usual = kind.by_part(jax.lax.stop_gradient(jnp.exp(distribution)) * advantages, 0).sum(1)
             advantages = units["value"] * (advantages - usual[kind.owners])
@@ -212,19 +250,26 @@ class Actor:
         self, params: Params, distribution: Array, observation: Observation, layer: Array, legal: Array
     ) -> Array:
         kind = self.kind
-        if "ramp" in params:
-            readings = map(encoding.scaled, params["scales"], jax.tree.leaves(observation))
-            noise = trunk.smooth_noise(
-                jnp.concatenate([x.ravel() for x in readings]), layer, distribution[0].size
-            )
-            return kind.sample(distribution, params["dither"] * noise.reshape(kind.shape))
-        if kind.real:  # A policy file of version 4. The difference of two Gumbel numbers is nearly normal.
-            noise = trunk.hashed_gumbel(observation, layer, distribution.size).reshape(distribution.shape)
-            return kind.sample(distribution, params["dither"] * (noise[0] - noise[1]) / 1.8)
-        distribution = jnp.where(legal, jnp.nan_to_num(distribution), -jnp.inf)
-        return kind.sample(
-            distribution, params["dither"] * trunk.hashed_gumbel(observation, layer, kind.flags)
-        )
+        if kind.sizes:
+            allowed = jnp.pad(legal, (0, len(distribution) - kind.flags), constant_values=True)
+            distribution = jnp.where(allowed, jnp.nan_to_num(distribution), -jnp.inf)
+        return kind.sample(distribution, params["dither"] * self._noise(params, observation, layer))
+
+    def _noise(self, params: Params, observation: Observation, layer: Array) -> Array:
+        """What stands for `Actions.noise`, with no key."""
+        kind = self.kind
+        if not kind.real:
+            return trunk.hashed_gumbel(observation, layer, kind.flags)
+        if (
+            "ramp" not in params
+        ):  # A file of version 4. The difference of two Gumbel numbers is nearly normal.
+            gumbel = trunk.hashed_gumbel(observation, layer, 2 * kind.outputs).reshape(2, *kind.shape)
+            return (gumbel[0] - gumbel[1]) / 1.8
+        readings = map(encoding.scaled, params["scales"], jax.tree.leaves(observation))
+        smooth = trunk.smooth_noise(jnp.concatenate([x.ravel() for x in readings]), layer, kind.deviations)
+        if not kind.sizes:
+            return smooth.reshape(kind.shape)
+        return jnp.concatenate([trunk.hashed_gumbel(observation, layer, kind.flags), smooth])
 
     def describe(self, params: Params) -> str:
         if (temperature := float(params["dither"])) > 0:
@@ -271,7 +316,7 @@ class _Readout(nn.Module):
     hidden: int  # 0 for no such layer
     scores: int
     advantages: bool
-    real: bool
+    deviations: int
 
     @nn.compact
     def __call__(self, encoded: _Encoded, state: Array | None) -> tuple[Array, Array, Array | None, Array]:
@@ -297,9 +342,8 @@ class _Readout(nn.Module):
                 advantages += last(
                     "row_advantage_heads", self.scores // len(each), jax.lax.stop_gradient(each)
                 ).ravel()
-        if self.real:
-            spread = self.param(
-                "spread", nn.initializers.constant(_FIRST_SPREAD), (self.scores,), jnp.float32
-            )
-            scores = jnp.stack([scores, spread.clip(*_SPREADS)])
+        if self.deviations:
+            first = nn.initializers.constant(_FIRST_SPREAD)
+            spread = self.param("spread", first, (self.deviations,), jnp.float32)
+            scores = jnp.concatenate([scores, spread.clip(*_SPREADS)])
         return value, scores, advantages, x

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvfs_jax import windows
-from rvfs_jax.actions import Actions, kind_of
+from rvfs_jax.actions import Actions, Form, kind_of
 from rvfs_jax.checks import CarryError, check_within
 from rvfs_jax.features import fitted_to
 from rvfs_jax.kernels.backup import greedy
@@ -106,10 +106,12 @@ class Policy:
     bounds: tuple[Array, Array] | None = None  # of real actions
     masked: bool = dataclasses.field(default=False, metadata={"static": True})  # so it must be given `legal`
     history_window: int = dataclasses.field(default=0, metadata={"static": True})  # `spec` is then a window's
+    action_form: Form | None = dataclasses.field(default=None, metadata={"static": True})  # of a mixed action
 
     @property
     def kind(self) -> Actions:
-        return kind_of(self.num_actions, () if self.bounds is None else jnp.shape(self.bounds[0]))
+        shape = None if self.bounds is None else jnp.shape(self.bounds[0])
+        return kind_of(self.num_actions, shape, self.action_form)
 
     def acting_in(self, sim: Simulator) -> Policy:
         """This policy, reading observations and giving actions as the simulator's own code does."""
@@ -127,7 +129,12 @@ class Policy:
         """The policy for `sim` with these parameters, stacked by layer. `key` is read for its type."""
         sizes = None if sim.endless else sim.horizon, sim.own_actions.num_actions
         policy = Policy(
-            Bundle(family), to_device(params), *sizes, observation_spec(key, sim), bounds=sim.bounds
+            Bundle(family),
+            to_device(params),
+            *sizes,
+            observation_spec(key, sim),
+            bounds=sim.bounds,
+            action_form=getattr(sim.own_actions, "form", None),
         )
         if not sim.history_window:
             return policy
@@ -169,7 +176,7 @@ class Policy:
 
     def step(
         self, carry: PyTree, obs: Observation, layer: ArrayLike | None = None, legal: Any = None
-    ) -> tuple[PyTree, Array]:
+    ) -> tuple[PyTree, Any]:
         """The carry for the episode's next step, and the action."""
         if self.masked and legal is None:
             raise ValueError(
@@ -185,7 +192,7 @@ class Policy:
             self.kind.refuse(self.kind.breach(number, self.kind.joined(None), None), "The rule")
         return carry, action
 
-    def __call__(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Array:
+    def __call__(self, obs: Observation, layer: ArrayLike | None = None, legal: Any = None) -> Any:
         _, action = self.step(self._no_carry(obs), obs, layer, legal)
         return action
 
@@ -245,8 +252,8 @@ class Policy:
         carry = self._no_carry(obs) if carry is None else carry
         if (values := self.values_of(carry, obs, *self._checked(obs, layer, legal))) is None:
             raise ValueError(
-                f"{self!r} has no action values. Those of the stream have them, unless actions are real, and "
-                "so do those of the sweep's default class. To plan, use rvfs.lookahead."
+                f"{self!r} has no action values. Those of the stream have them, unless actions have real "
+                "entries, and so do those of the sweep's default class. To plan, use rvfs.lookahead."
             )
         return self.kind.split(values)
 
@@ -274,7 +281,7 @@ class Policy:
     @jax.jit
     def _act(
         self, carry: PyTree, obs: Observation, layer: Array, legal: Array
-    ) -> tuple[PyTree, Array, Array | None]:
+    ) -> tuple[PyTree, Any, Array | None]:
         """The next carry, the action, and for a rule's choice its number, which may be out of range."""
         own, obs, layer = self._read(carry, obs, layer)
         kind = self.kind
@@ -282,7 +289,7 @@ class Policy:
         if isinstance(family := self.family.value, Rule):
             own, given = family.call(kind, self.params, own, obs, layer, legal)
             action = kind.read(given, self.points, by_value=True)
-            number = None if kind.real else action
+            number = action if kind.sizes else None
         else:
             with jax.default_matmul_precision("highest"):  # So that it acts alike on every device.
                 own, action = self._choose(own, obs, layer, legal)

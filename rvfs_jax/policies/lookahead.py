@@ -329,7 +329,7 @@ class Lookahead:
         race = int(_RACING * self.steps)
         size = min(max(race // min(depth, sim.horizon), 2 + 2 * (not trials)), len(others))
         rows = jax.lax.top_k(jnp.where(allowed, order, -jnp.inf), size)[1]
-        if race >= size > 1 and sim.actions.sizes != (2,):  # One challenger needs no race.
+        if race >= size > 1 and len(others) > 2:  # One challenger needs no race.
             leads = self._rollouts(racing, root, others[rows], race, depth)
             merits = jnp.where(allowed[rows], leads.means, -jnp.inf)
             steps = steps - race

@@ -23,7 +23,7 @@ _LONGEST = 1000
 
 
 def blank(width: int, kind: Actions) -> Array:
-    return jnp.zeros(width + kind.outputs + 1, jnp.float32)
+    return jnp.zeros(width + kind.encoded_size + 1, jnp.float32)
 
 
 def carry_of(state: Array, kind: Actions, sample: Array) -> Array:

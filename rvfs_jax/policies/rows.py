@@ -21,7 +21,7 @@ _MOST_POINTERS = 2
 def count(kind: Actions) -> int:
     """How many rows there would be; 0 if these actions can have none."""
     rows = kind.sizes[0] if kind.single else len(kind.sizes) * (len(set(kind.sizes)) == 1)
-    return rows * (2 + kind.single <= rows <= _MOST_ROWS)
+    return rows * (2 + kind.single <= rows <= _MOST_ROWS and not kind.real)
 
 
 def as_rows(leaf: Array, rows: int) -> Array | None:

@@ -7,7 +7,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax import rules
@@ -43,4 +42,4 @@ class Rule:
             bound = params if isinstance(params, dict) else {"args": params, "keywords": {}}
             function = functools.partial(function, *bound["args"], **bound["keywords"], **dict(self.keywords))
         carry, action = rules.ask_with(function, carry, obs, layer, kind.split(legal))
-        return carry, jnp.asarray(action)
+        return carry, kind.packed(action)

@@ -108,11 +108,15 @@ def all_equal(states: State) -> bool:
 
 def random_actions(rng: np.random.Generator, sim: Simulator, legal: np.ndarray) -> np.ndarray:
     """A legal action for each of `[N, A]`, and 0 where there is none."""
+    kind = sim.actions
+    columns = []
+    if kind.sizes:
+        parts = np.split((1 + rng.random(legal.shape)) * legal, kind.offsets[1:], 1)
+        columns += [part.argmax(1) for part in parts]
     if sim.bounds is not None:
         low, high = jax.device_get(sim.bounds)
-        return rng.uniform(low, high, (len(legal), *sim.actions.shape))
-    parts = np.split((1 + rng.random(legal.shape)) * legal, sim.actions.offsets[1:], 1)
-    return np.stack([x.argmax(1) for x in parts], 1).reshape(len(legal), *sim.actions.shape)
+        columns.append(rng.uniform(low.ravel(), high.ravel(), (len(legal), low.size)))
+    return np.column_stack(columns).reshape(len(legal), *kind.shape)
 
 
 def nth_actions(legal: np.ndarray, numbers: np.ndarray) -> np.ndarray:

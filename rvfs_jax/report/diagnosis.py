@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rvfs_jax.driver import chance, drift, hindsight
+from rvfs_jax.driver import constraints, drift, held_out, hindsight
 from rvfs_jax.driver.scoring import SHORTFALL
-from rvfs_jax.history import Searches, returned_round
+from rvfs_jax.driver.verdicts import said_first
+from rvfs_jax.history import Searches, returned_round, score_of
 from rvfs_jax.learners.stream.config import BEAM
 from rvfs_jax.run.folder import StoredRun
+from rvfs_jax.scores import Score
 
 TESTS = {
     "full": "a pair that failed its width test found no room in the core set",
@@ -89,14 +91,29 @@ def search_text(run: StoredRun) -> str:
     )
 
 
+def gap_text(run: StoredRun) -> str:
+    """Between the returns on the held-out simulator and on the one that it trained on."""
+    result = run.result or {}
+    if result.get("training_return_stderr") is None or result["return_stderr"] is None:
+        return ""
+    training = Score(*(result[f"training_{name}"] for name in ("return_mean", "return_stderr", "episodes")))
+    return held_out.gap_text(training, score_of(result))
+
+
 def verdict(run: StoredRun) -> str | None:
-    """What was said of a policy that is no better than random play."""
-    return chance.verdict_among((run.result or {}).get("warnings", ()))
+    """What was said of a policy that breaks its limits, or is no better than random play."""
+    return said_first((run.result or {}).get("warnings", ()))
 
 
 def advise(run: StoredRun) -> Advice:
-    advice = _cause(run)
     said = verdict(run)
+    if said and said.startswith(constraints.NONE_KEPT):
+        return Advice(said, "limits", None, "")
+    if said and said.startswith(constraints.BROKEN_HELD_OUT):
+        return Advice(said, "limits", None, "Tighten the limit, or train on data more like that.")
+    if not said and (gap := gap_text(run)).startswith(held_out.GAP):
+        return Advice(gap, "env", None, "")
+    advice = _cause(run)
     if said and advice.setting is None:
         return Advice(said, "observe", None, "")
     return advice._replace(cause=f"{said} If all that holds: {advice.cause}") if said else advice

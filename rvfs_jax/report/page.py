@@ -53,8 +53,18 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def _score(result: dict[str, Any], prefix: str) -> str:
-    mean = result.get(f"{prefix}return_mean")
-    stderr = result.get(f"{prefix}return_stderr")
+    return _figure_text(result.get(f"{prefix}return_mean"), result.get(f"{prefix}return_stderr"))
+
+
+def _costs(result: dict[str, Any], key: str, label: str) -> list[tuple[str, str]]:
+    limits = {name: f", with a limit of {bound:.4g}" for name, bound in result.get("limits", {}).items()}
+    return [
+        (f"{label}: {name}", _figure_text(cost["mean"], cost["stderr"]) + limits.get(name, ""))
+        for name, cost in result.get(key, {}).items()
+    ]
+
+
+def _figure_text(mean: float | None, stderr: float | None) -> str:
     return "" if mean is None else f"{mean:.4g}" if stderr is None else f"{mean:.4g}\xa0±\xa0{stderr:.2g}"
 
 
@@ -91,6 +101,9 @@ def _diagnosis(label: str, run: StoredRun, shown: bool) -> str:
         ("Core set", diagnosis.core_text(run)),
         ("Baseline", _score(result, "baseline_")),
         ("Gain over it", _score(result, "gain_")),
+        *_costs(result, "costs", "Cost"),
+        *_costs(result, "baseline_costs", "The baseline's cost"),
+        ("Held-out gap", diagnosis.gap_text(run)),
         ("Searches", diagnosis.search_text(run)),
         ("Draws for a backup", last.get("num_samples")),
         *(("Warning", text) for text in result.get("warnings", ())),

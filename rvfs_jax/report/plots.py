@@ -30,6 +30,9 @@ STYLE: Any = {
 }
 
 
+_MOST_COSTS = 8
+
+
 class Plot(NamedTuple):
     name: str  # of its file
     title: str
@@ -57,19 +60,37 @@ def _optima(groups: Groups) -> set[float]:
     return {run.record["optimal_return"] for runs in groups.values() for run in runs} - {None}
 
 
-def _curve(run: StoredRun) -> np.ndarray:
-    """`[n, 3]` steps, return and standard error: each round's, then the final policy's."""
-    rows = [row for row in (*run.rounds, run.result or {}) if row.get("return_mean") is not None]
-    points = [(row["simulator_steps"], row["return_mean"], row.get("return_stderr") or 0) for row in rows]
+def _curve(rows: Sequence[dict[str, Any]], prefix: str = "") -> np.ndarray:
+    """`[n, 3]` steps, return and standard error."""
+    mean, stderr = f"{prefix}return_mean", f"{prefix}return_stderr"
+    points = [(x["simulator_steps"], x[mean], x.get(stderr) or 0) for x in rows if x.get(mean) is not None]
     return np.array(points, float).reshape(-1, 3)
+
+
+def _beside_the_curve(axes: Axes, runs: Sequence[StoredRun], colour: str) -> dict[str, Any]:
+    """The held-out curves, and the final scores. Those are on other episodes, so no line joins them."""
+    entries = {}
+    style: Any = {"color": colour, "alpha": 0.5 if len(runs) > 1 else 1}
+    for run in runs:
+        result = run.result or {}
+        if len(held_out := _curve(run.rounds, "held_out_")):
+            entries["held out"] = axes.errorbar(*held_out.T, **style | {"fmt": ".--"})
+        finals = {"final score": ("", "D")}
+        if "training_return_mean" in result:
+            finals = {"final score": ("training_", "D"), "final score, held out": ("", "s")}
+        for label, (prefix, marker) in finals.items():
+            if len(final := _curve([result], prefix)):
+                entries[label] = axes.errorbar(*final.T, markerfacecolor="white", **style | {"fmt": marker})
+    return entries
 
 
 def returns(groups: Groups) -> Figure | None:
     figure = Figure((8, 4.2), layout="constrained")
     axes = figure.subplots()
-    entries = {}
+    entries: dict[str, Any] = {}
     for name, runs, colour in _coloured(groups):
-        curves = [curve for curve in map(_curve, runs) if len(curve)]
+        curves = [curve for run in runs if len(curve := _curve(run.rounds))]
+        entries |= _beside_the_curve(axes, runs, colour)
         several = len(curves) > 1
         for steps, means, errors in (curve.T for curve in curves):
             style: Any = {
@@ -123,6 +144,31 @@ def returns(groups: Groups) -> Figure | None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set(xlabel="simulator steps", ylabel="return on fresh episodes")
     axes.grid()
+    _legend(figure, entries)
+    return figure
+
+
+def costs(groups: Groups) -> Figure | None:
+    rows = [row for runs in groups.values() for run in runs for row in run.rounds]
+    if not (names := sorted({name for row in rows for name in row.get("costs", ())})[:_MOST_COSTS]):
+        return None
+    figure = Figure((8, 1.4 + 2 * len(names)), layout="constrained")
+    entries = {}
+    for axes, cost in zip(figure.subplots(len(names), sharex=True, squeeze=False).flat, names, strict=True):
+        for name, runs, colour in _coloured(groups):
+            for run in runs:
+                for label, key, line in ((name, "costs", ".-"), ("held out", "held_out_costs", ".--")):
+                    found = [
+                        (x["simulator_steps"], x[key][cost]) for x in run.rounds if cost in x.get(key, ())
+                    ]
+                    if points := [(steps, x["mean"], x["stderr"] or 0) for steps, x in found]:
+                        style: Any = {"fmt": line, "color": colour, "alpha": max(1 / len(runs), 0.5)}
+                        entries[label] = axes.errorbar(*np.transpose(points), **style)
+                if (bound := run.record["settings"].get("limits", {}).get(cost)) is not None:
+                    entries["limit"] = axes.axhline(bound, color="0.1", linestyle="-.", linewidth=1, zorder=1)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set(title=_short(cost), xlabel="simulator steps" * axes.get_subplotspec().is_last_row())
+        axes.grid()
     _legend(figure, entries)
     return figure
 
@@ -272,9 +318,10 @@ _PLOTS = (
     (
         returns,
         "Return against simulator steps",
-        "Each policy scored in training, then the one returned. Bars are one standard error. A band runs "
-        "from the worst seed to the best.",
+        "Each policy scored in training, and the one returned. The stream's points share their episodes. "
+        "Bars are one standard error. A band runs from the worst seed to the best.",
     ),
+    (costs, "Costs against simulator steps", "On the episodes of the returns. Bars are one standard error."),
     (losses, "The stream's fit", "Means over the iterations just before each score."),
     (layers, "Core pairs and widths by layer", "At each run's last round. A width above 1 fails the test."),
     (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from rvfs_jax.driver import baseline, chance, hazards
+from rvfs_jax.driver import baseline, chance, constraints, hazards, held_out
 from rvfs_jax.driver.loop import Loop
 from rvfs_jax.driver.record import Best
 from rvfs_jax.driver.scoring import SHORTFALL, shortfall
@@ -20,7 +20,7 @@ from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.run import devices
 from rvfs_jax.run.result import Result
 from rvfs_jax.run.timing import Usage
-from rvfs_jax.scores import Score
+from rvfs_jax.scores import Score, from_data
 from rvfs_jax.stages import UNTRAINED, Stop
 
 
@@ -30,6 +30,14 @@ class Policies(NamedTuple):
     policy: Any
     member: Policy | None = None  # a mixture's best
     planner: Any = None
+
+
+class Scores(NamedTuple):
+    """Those after training, if they were played."""
+
+    policy: Score | None = None  # on the held-out simulator, if there is one
+    training: Score | None = None  # and then on the other
+    planner: Score | None = None
 
 
 def outcome(loop: Loop) -> tuple[Best | None, baseline.Verdict | None]:
@@ -49,11 +57,9 @@ def policies_of(loop: Loop) -> Policies:
         policies = Policies(_untrained(loop.now.ledger.key, sim).acting_in(sim))
     else:
         member = None if best.member is None else best.policy.member(best.member)
-        planner = (
-            planner_of(sim, best.policy, hazards.worst(loop.now.hazards))
-            if best.planner is None
-            else best.planner
-        )
+        planner = best.planner
+        if planner is None and not loop.cost_limits:  # It would seek the return alone.
+            planner = planner_of(sim, best.policy, hazards.worst(loop.now.hazards))
         policies = Policies(best.policy, member, planner)
     return policies if sim.mesh is None else devices.to_one_device(policies)
 
@@ -68,7 +74,7 @@ def _untrained(key: Array, sim: Simulator) -> Policy:
     kind = sim.actions
     if kind.single and not sim.endless:
         return Policy.of(key, sim, Constant(), np.zeros((sim.horizon, sim.num_actions), np.float32))
-    actor = Actor(None if sim.endless else sim.horizon, kind.num_actions, 1, kind.real_shape)
+    actor = Actor.of(None if sim.endless else sim.horizon, kind, hidden=1)
     return Policy.of(key, sim, actor, actor.init(key, sim.observe(sim.init(key)), 1)).with_temperature(0)
 
 
@@ -84,10 +90,35 @@ def _notes(loop: Loop, stop: Stop, policy: Any, values: str) -> list[str]:
     return [*notes, *stop.notes]
 
 
-def result_of(
-    loop: Loop, stop: Stop, policies: Policies, score: Score | None, planned: Score | None, usage: Usage
-) -> Result:
-    """`score` and `planned` are those of the policy and the planner after training, if they were played."""
+def _costs(loop: Loop) -> tuple[dict[str, Score], bool | None]:
+    """Those of the policy that is returned, from its last test, and whether they keep within any limits."""
+    best, verdict = outcome(loop)
+    limits = loop.cost_limits
+    if not _returns_the_baseline(loop):
+        return from_data(best and best.costs), None if limits is None else bool(best and best.is_within)
+    costs = from_data(verdict.get("baseline_costs") if verdict else None)
+    return costs, None if limits is None else bool(costs) and constraints.are_kept(costs, limits)
+
+
+def _on_limits(loop: Loop, scores: Scores) -> tuple[bool | None, str]:
+    """Whether the policy keeps within the limits, and what to say of that."""
+    costs, is_within = _costs(loop)
+    if (limits := loop.cost_limits) is None:
+        return None, ""
+    if not is_within:
+        best, verdict = outcome(loop)
+        learnt = from_data(verdict.get("costs") if verdict else None) or from_data(best and best.costs)
+        reached = [x for x in (costs, learnt) if x]
+        least = min(reached, key=lambda x: constraints.excess(x, limits), default={})
+        return False, constraints.none_kept(least, limits)
+    held = scores.policy.costs if scores.policy and scores.training else None
+    if held and constraints.are_broken(held, limits):
+        return False, f"{constraints.BROKEN_HELD_OUT} There it has {constraints.text(held, limits)}."
+    return True, f"It keeps within the limits: {constraints.text(costs, limits)}."
+
+
+def result_of(loop: Loop, stop: Stop, policies: Policies, scores: Scores, usage: Usage) -> Result:
+    score, training, planned = scores
     now = loop.now
     best, verdict = outcome(loop)
     labels = best._asdict() if best else now.stages[-1]["config"] if now.stages else {}
@@ -104,11 +135,22 @@ def result_of(
         warnings = [*(text for text in warnings if not text.startswith(SHORTFALL)), gap]
     if loop.baseline is not None:
         message = f"{baseline.text(verdict, loop.sim)} {message}".strip()
-    own = score if score or loop.baseline is not None else best and best.score
-    # Neither score would show a rare loss that the policy has learnt to avoid.
-    if now.stop is not None and not now.risks and (said := chance.verdict(own, now.random)):
+    own = training or (score if score or loop.baseline is not None else best and best.score)
+    # Neither score would show a rare loss that the policy has learnt to avoid. Nor does chance keep limits.
+    if (
+        now.stop is not None
+        and not (now.risks or loop.cost_limits)
+        and (said := chance.verdict(own, now.random))
+    ):
         warnings.insert(0, said)
         message = f"{said} {message}".strip()
+    is_within, on_limits = _on_limits(loop, scores)
+    message = f"{on_limits} {message}".strip()
+    if is_within is False:
+        warnings.insert(0, on_limits)
+    notes = _notes(loop, stop, policies.policy, values)
+    if score and training:
+        notes.append(held_out.gap_text(training, score))
 
     return Result(
         policy=policies.policy,
@@ -121,7 +163,7 @@ def result_of(
         steps_by_phase=dict(now.ledger.by_phase),
         values=values,
         schedule=labels.get("schedule"),
-        notes=tuple(dict.fromkeys(_notes(loop, stop, policies.policy, values))),
+        notes=tuple(dict.fromkeys(notes)),
         warnings=tuple(dict.fromkeys(warnings)),
         rounds=tuple(now.rounds),
         seconds=usage.seconds,
@@ -132,7 +174,10 @@ def result_of(
         score=score,
         planner_score=planned,
         random_score=now.random,
-        baseline_score=Score(*verdict["baseline"]) if verdict and verdict["baseline"] else None,
+        baseline_score=baseline.score_of(verdict) if verdict else None,
         gain=baseline.gain_of(verdict) if verdict else None,
         improved=None if loop.baseline is None else not _returns_the_baseline(loop),
+        limits=dict(loop.cost_limits) if loop.cost_limits else None,
+        within_limits=is_within,
+        training_score=training,
     )

@@ -10,10 +10,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from rvfs_jax.checks import checked_simulator
 from rvfs_jax.driver import settling
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.run.evaluation import score_until
+from rvfs_jax.run.evaluation import plan_of, score_until
 from rvfs_jax.scores import Score
 
 _PLANNER_STEPS = 1_000_000
@@ -30,22 +29,19 @@ def optimal_return(env: Any) -> float | None:
     return None if optimum is None else float(optimum)
 
 
-def held_out(key: Array, sim: Simulator) -> Simulator:
-    env = sim.env.value
-    return checked_simulator(key, env.for_evaluation()) if hasattr(env, "for_evaluation") else sim
-
-
 def score_policy(
     key: Array,
     sim: Simulator,
     policy: Any,
     episodes: int | None,
     warn: Callable[[str], Any],
+    by_scenario: bool,
     stop: threading.Event,
 ) -> Score:
     """`key` is the run's. Its ledger folds in numbers from 1 up, so 0 gives episodes that it never saw."""
     usual, steps = settling.after_training(sim)
-    return score_until(jax.random.fold_in(key, 0), sim, policy, episodes or usual, stop, steps, warn)
+    plan = plan_of(key, sim, episodes or usual, steps)._replace(by_scenario=by_scenario)
+    return score_until(jax.random.fold_in(key, 0), sim, policy, plan, stop, warn)
 
 
 def score_planner(key: Array, sim: Simulator, planner: Any, stop: threading.Event) -> Score | None:
@@ -55,4 +51,4 @@ def score_planner(key: Array, sim: Simulator, planner: Any, stop: threading.Even
     episodes = min(budget // (sim.horizon * per_step), _PLANNER_EPISODES[-1])
     if sim.endless or episodes not in _PLANNER_EPISODES:
         return None
-    return score_policy(key, sim, planner, episodes, warnings.warn, stop)
+    return score_policy(key, sim, planner, episodes, warnings.warn, False, stop)

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from rvfs_jax.compat.settings import CLASS, RULE, upgraded
+from rvfs_jax.compat.settings import CLASS, HOST_COSTS, RULE, upgraded
 from rvfs_jax.kernels.rollout import first_action
 from rvfs_jax.policies.intake import as_baseline
 from rvfs_jax.policies.rule import Rule
@@ -28,6 +28,8 @@ from rvfs_jax.stages import Learner
 _DEPTH = 6
 _PROGRAM = "env (its code or constants)"
 _PRIVILEGED = "observe_privileged (its code or constants)"
+_COSTS = "costs (its code or constants)"
+_HELD_OUT = "eval_env (its code or constants)"
 _ARRAYS = "env (its arrays)"
 _CODE = "(its code)"
 _LIBRARIES = ("rvfs_jax", "builtins", "typing", "abc")
@@ -82,6 +84,21 @@ def _episode_step(key: Array, sim: Simulator) -> Any:
 def _of_privileged(key: Array, sim: Simulator) -> str | None:
     program = jax.make_jaxpr(lambda sim: sim.observe_privileged(sim.init(key)))(sim)
     return digest(operations(program)) if program.out_avals else None
+
+
+def _of_costs(key: Array, sim: Simulator) -> dict[str, Array]:
+    return sim.costs(sim.init(key), sim.actions.blank(), _episode_step(key, sim))
+
+
+def of_aims(key: Array, sim: Simulator, limits: Any, held_out: Simulator | None) -> dict[str, Any]:
+    """The settings for limits on costs and for `eval_env`. A run with neither has none."""
+    found: dict[str, Any] = {}
+    if limits:
+        found |= {"limits": limits, _COSTS: digest(operations(jax.make_jaxpr(_of_costs)(key, sim)))}
+    if held_out is not None:
+        program = digest(operations(jax.make_jaxpr(_episode_step)(key, held_out)))
+        found |= {"eval_env": digest([held_out.horizon, *jax.tree.leaves(held_out)]), _HELD_OUT: program}
+    return found
 
 
 def _behaviour(key: Array, sim: Simulator, baseline: Any) -> str:
@@ -159,6 +176,7 @@ def settings(
         **dict(_flatten("action_points", getattr(env, "action_points", None))),
         **dict(_flatten("algorithm", algorithm, _DEPTH - 1 if isinstance(algorithm, Learner) else _DEPTH)),
         **dict(_flatten("env", env, 2)),
+        HOST_COSTS: True if sim.on_host and sim.cost_names else None,
         _PRIVILEGED: _of_privileged(key, sim),
         _ARRAYS: digest(jax.tree.leaves(sim)),
         _PROGRAM: digest(operations(jax.make_jaxpr(_episode_step)(key, sim))),
@@ -169,9 +187,8 @@ def differences(old: dict[str, Any], new: dict[str, Any], host: bool) -> list[st
     """How the settings of two run records differ, each in a phrase."""
     changed = _changes(upgraded(old["settings"], new["settings"], host, _PROGRAM), new["settings"])
     if old["versions"]["jax"] != new["versions"]["jax"]:
-        changed.pop(_PROGRAM, None)  # Another JAX traces the same code otherwise.
-        changed.pop(RULE, None)
-        changed.pop(_PRIVILEGED, None)
+        for name in (_PROGRAM, RULE, _PRIVILEGED, _COSTS, _HELD_OUT):
+            changed.pop(name, None)  # Another JAX traces the same code otherwise.
     elif not host and _PROGRAM not in changed:
         # It computes the same, so attributes that differ are caches or counters.
         changed = {name: text for name, text in changed.items() if not name.startswith("env.")}

@@ -30,9 +30,12 @@ class Job:
     scores: Literal["none", "policy", "both"]  # after training: of the policy, and of the planner too
     episodes: int | None  # of the policy's; None for the usual number
     progress: Callable[[Progress], Any] | None
-    callback: Callable[[int, dict[str, Any]], Any] | None
+    callback: Callable[[int, dict[str, Any], Any], Any] | None  # of the run's index, a row and its policy
     stop: threading.Event
     baseline: Any = None
+    limits: dict[str, float] | None = None  # on costs
+    held_out: Simulator | None = None
+    has_eval_env: bool = False  # if not, a held-out simulator is from the environment's `for_evaluation`
 
     @property
     def on_host(self) -> bool:

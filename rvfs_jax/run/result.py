@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from rvfs_jax.scores import Score
+from rvfs_jax.scores import Score, as_data
 from rvfs_jax.stages import Status
 
 
@@ -30,7 +30,8 @@ class Result:
         compile_seconds: the part spent tracing, lowering and compiling.
         seconds_by_phase: the rest.
         devices: how many did the work.
-        score: of `policy` on fresh episodes after training; set with a `run_dir`, or with no end.
+        score: of `policy` on fresh episodes after training; set with a `run_dir`, `limits` or `eval_env`,
+            or with no end. It is played on the held-out simulator, if there is one.
         planner_score: likewise. Neither counts in `simulator_steps`.
         run_dir: the folder, if all of the result reached it.
         schedule: the one that gave the policy, if the algorithm is RVFS.
@@ -38,8 +39,12 @@ class Result:
         random_score: of uniformly random legal actions; None if the budget was too small.
         baseline_score: in the paired test, if there was a baseline and a budget to test it.
         gain: of the learnt policy over the baseline there, with its 95% `interval`.
-        improved: whether that gain was shown. If not, `policy` is the baseline.
+        improved: whether that gain was shown, or the learnt policy alone keeps within the limits. If not,
+            `policy` is the baseline.
         simulator_calls: the batched calls that came one after another, which set an accelerator's time.
+        limits: those on costs that the run was given.
+        within_limits: whether fresh episodes showed `policy` to keep within them; None if there are none.
+        training_score: beside a held-out `score`, the same on the simulator that it was trained on.
     """
 
     policy: Any
@@ -67,6 +72,9 @@ class Result:
     gain: Score | None = None
     improved: bool | None = None
     simulator_calls: int = 0
+    limits: dict[str, float] | None = None
+    within_limits: bool | None = None
+    training_score: Score | None = None
 
     def summary(self) -> dict[str, Any]:
         """Everything but the policies and the rounds, as plain data."""
@@ -77,6 +85,7 @@ class Result:
                 ("planner_", self.planner_score),
                 ("random_", self.random_score),
                 *([("baseline_", self.baseline_score), ("gain_", self.gain)] * (self.improved is not None)),
+                *([("training_", self.training_score)] if self.training_score else []),
             )
             for name, field in (
                 ("return_mean", "mean"),
@@ -84,6 +93,12 @@ class Result:
                 ("episodes", "episodes"),
             )
         }
+        costs = {
+            f"{prefix}costs": as_data(score.costs)
+            for prefix, score in (("", self.score), ("baseline_", self.baseline_score))
+            if score is not None and score.costs
+        }
+        limits = {} if self.limits is None else {"limits": self.limits, "within_limits": self.within_limits}
         plain = (
             "simulator_steps",
             "simulator_calls",
@@ -98,6 +113,8 @@ class Result:
             "status": str(self.status),
             "message": self.message,
             **scores,
+            **costs,
+            **limits,
             **(
                 {}
                 if self.improved is None

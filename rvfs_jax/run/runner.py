@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import time
@@ -27,7 +28,7 @@ from rvfs_jax.driver.record import Record
 from rvfs_jax.history import Searches
 from rvfs_jax.learners.settings import RVFS
 from rvfs_jax.ledger import Ledger
-from rvfs_jax.protocol import RUN_STEPS, SimulatorError
+from rvfs_jax.protocol import RUN_STEPS, Simulator, SimulatorError
 from rvfs_jax.run import codec, devices, ending, final_score, identity, snapshots, storage
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, RESULT, VERSION, Opened, RunFolder
 from rvfs_jax.run.job import MOST_STEPS, Job
@@ -89,6 +90,7 @@ class Run:
         """What `run.json` holds of a new run."""
         job = self.job
         given = {"devices": max(len(job.devices), 1), "memory": job.memory, "baseline": job.baseline}
+        given |= identity.of_aims(self.key, job.sim, job.limits, job.held_out if job.has_eval_env else None)
         return {
             "command": self.command,
             "budgets": [{"max_steps": job.max_steps}],
@@ -125,9 +127,11 @@ class Run:
         ledger = Ledger(jnp.asarray(self.key), limits.max_steps, keys_used=STAGE_KEYS)
         if rule is not None:
             baseline.try_out(ledger, sim, rule)
-        loop = Loop(
-            auto.Start(job.algorithm, ledger.key, sim, rule), sim, limits, rule, self._charge, Record(ledger)
-        )
+        held_out = job.held_out and job.held_out.for_training(
+            self.key, None if job.held_out.on_host else sim.mesh
+        ).lasting(sim.horizon)
+        start = auto.Start(job.algorithm, ledger.key, sim, rule, job.limits)
+        loop = Loop(start, sim, limits, rule, self._charge, Record(ledger), job.limits, held_out)
         loop.first_stage(loop.budget(), None, None)
         return loop
 
@@ -201,7 +205,9 @@ class Run:
                 with self._writing("metrics"):
                     self.folder.append_metrics(row)
             if job.callback is not None:
-                job.callback(self.index, dict(row))
+                policy = self.loop.scored
+                policy = policy if self.loop.sim.mesh is None else devices.to_one_device(policy)
+                job.callback(self.index, copy.deepcopy(row), policy)
         if job.progress is not None and not dropped:
             job.progress(self._progress())
 
@@ -278,35 +284,49 @@ class Run:
         else:
             error.add_note(said)
 
-    def _scores(self, policies: ending.Policies) -> tuple[Score | None, Score | None]:
+    def _scores(self, policies: ending.Policies) -> ending.Scores:
         """Those that follow training. After a signal they get a few seconds."""
         job = self.job
-        score = None
-        planned = None
+        scores = ending.Scores()
+        if job.scores == "none":
+            return scores
+        sim = job.held_out or job.sim
+        now = self.loop.now
 
         def soon(scorer: Callable[..., Score | None], *args: Any) -> Score | None:
-            work = functools.partial(scorer, self.key, sim, *args, job.stop)
-            return background.wait_for(work, background.GRACE_SECONDS)
+            return background.wait_for(
+                functools.partial(scorer, self.key, *args, job.stop), background.GRACE_SECONDS
+            )
 
-        if job.scores == "none":
-            return None, None
-        sim = final_score.held_out(self.key, job.sim)
+        def score(
+            sim: Simulator, policy: Any, episodes: int | None, warn: Callable[[str], Any]
+        ) -> Score | None:
+            return soon(final_score.score_policy, sim, policy, episodes, warn, job.held_out is not None)
+
         with contextlib.suppress(background.InterruptedStepError):
-            score = soon(final_score.score_policy, policies.policy, job.episodes, self._warn)
-            now = self.loop.now
-            if sim.endless and now.stop is not None and chance.verdict(score, now.random):
+            scores = scores._replace(policy=score(sim, policies.policy, job.episodes, self._warn))
+            if job.held_out is not None:
+                scores = scores._replace(
+                    training=score(job.sim, policies.policy, job.episodes, lambda _: None)
+                )
+            if (
+                sim.endless
+                and now.stop is not None
+                and chance.verdict(scores.training or scores.policy, now.random)
+            ):
                 # Training's runs are short, and random play may only come to grief later.
-                now.random = soon(final_score.score_policy, chance.RandomPlay(sim), None, lambda _: None)
+                now.random = score(job.sim, chance.RandomPlay(job.sim), None, lambda _: None)
             if (
                 job.scores == "both"
                 and policies.planner is not None
+                and not job.has_eval_env  # A planner steps the simulator that it was trained on.
                 and not devices.any_process(job.stop.is_set())
             ):
-                planned = soon(final_score.score_planner, policies.planner)
-        if score is None:
-            score = UNSCORED if self.loop.now.best is None else self.loop.now.best.score
+                scores = scores._replace(planner=soon(final_score.score_planner, sim, policies.planner))
+        if scores.policy is None:
+            scores = scores._replace(policy=UNSCORED if now.best is None else now.best.score)
             self.warnings.append("A signal cut scoring short, so the score is the one from training, if any.")
-        return score, planned
+        return scores
 
     def _finish(self) -> Result:
         policies = ending.policies_of(self.loop)
@@ -322,7 +342,7 @@ class Run:
                         storage.save(folder.path / name, held)
         remedy = "Resume it with resume=True (--resume)" if self.path else "A run_dir (--out) allows a resume"
         stop = self.loop.now.stop or Stop(Status.INTERRUPTED, f"The run was interrupted. {remedy}.")
-        result = ending.result_of(self.loop, stop, policies, *self._scores(policies), self.usage)
+        result = ending.result_of(self.loop, stop, policies, self._scores(policies), self.usage)
 
         def with_own_warnings() -> Result:
             return dataclasses.replace(

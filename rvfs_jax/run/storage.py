@@ -34,9 +34,9 @@ from rvfs_jax.run import codec
 from rvfs_jax.run.files import check_version, write_whole
 from rvfs_jax.run.folder import POLICY
 
-VERSION = 7
+VERSION = 8
 """Version 2 adds `points`; 3 `names`; 4 parts, `bounds` and a horizon of null; 5 an actor's `ramp`; 6
-`masked`, a rule's keywords, and the points of parts; and 7 memory.
+`masked`, a rule's keywords, and the points of parts; 7 memory; and 8 mixed actions, and an actor's `caution`.
 
 A policy is written as the lowest that holds it, for older code.
 """
@@ -88,6 +88,7 @@ def content(policy: Policy | Mixture) -> dict[str, Any]:
         **({"names": single.names} if single.names else {}),
         **({"masked": True} if single.masked else {}),
         **({"history_window": single.history_window} if single.history_window else {}),
+        **({"action_form": single.action_form} if single.action_form else {}),
         "family": _describe(single.family.value),
         "horizon": single.horizon,
         "num_actions": single.num_actions,
@@ -110,6 +111,7 @@ def from_content(stored: dict[str, Any], like: Any, origin: Path | str) -> Any:
         bounds=held.get("bounds"),
         masked=stored.get("masked", False),
         history_window=stored.get("history_window", 0),
+        action_form=_tuples(stored.get("action_form")),
     )
     return policy if held["weights"] is None else Mixture(policy, held["weights"])
 
@@ -117,6 +119,8 @@ def from_content(stored: dict[str, Any], like: Any, origin: Path | str) -> Any:
 def _version(policy: Policy) -> int:
     family = policy.family.value
     has_keywords = isinstance(family, Rule) and (family.keywords or isinstance(policy.params, dict))
+    if policy.action_form or (isinstance(family, Actor) and "caution" in policy.params):
+        return 8
     if policy.has_memory:
         return 7
     if policy.masked or has_keywords or (policy.points is not None and not policy.kind.single):
@@ -236,8 +240,8 @@ def _describe(family: Any) -> dict[str, Any]:
     fields = {field: x.item() if isinstance(x, np.generic) else x for field, x in fields.items()}
     if isinstance(family, Rule) and not family.keywords:
         del fields["keywords"]
-    if isinstance(family, Actor) and not family.memory_width:
-        del fields["memory_width"]
+    if isinstance(family, Actor):
+        fields = {field: x for field, x in fields.items() if field not in ("memory_width", "mixed") or x}
     arrays = {"basis": np.asarray(fields.pop("basis")).tolist()} if name == "projected" else {}
     return {
         "name": name,

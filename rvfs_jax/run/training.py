@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import inspect
 import numbers
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from rvfs_jax.checks import check_count, check_key, checked_simulator, refuse_tr
 from rvfs_jax.driver.background import with_jax_settings
 from rvfs_jax.learners.settings import RVFS
 from rvfs_jax.protocol import Environment
-from rvfs_jax.run import caches, folder
+from rvfs_jax.run import aims, caches, folder
 from rvfs_jax.run.devices import asked_for, choose, default_memory, from_leader
 from rvfs_jax.run.interrupts import stop_requests
 from rvfs_jax.run.job import Job
@@ -42,11 +43,13 @@ def train(
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool | Callable[[Progress], Any] = False,
-    callback: Callable[[dict[str, Any]], Any] | None = None,
+    callback: Callable[..., Any] | None = None,
     devices: int | Sequence[Any] | None = None,
     memory: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     baseline: Any = None,
+    limits: Mapping[str, float] | None = None,
+    eval_env: Environment | None = None,
 ) -> Result:
     """Learn a policy for `env`.
 
@@ -62,13 +65,19 @@ def train(
             `max_steps` may change, and only upwards.
         progress: True logs a line every few seconds to the logger `rvfs_jax`, which goes to stderr unless
             logging is set up. A function is given a `Progress` after every step of the algorithm.
-        callback: is given the metrics, as a dict, each time a policy has been scored.
+        callback: is given the metrics, as a dict, each time a policy has been scored. One that has a
+            parameter named `policy` is given that policy too.
         devices: how many devices share the draws, or which; by default one, or all in a job of several
             processes.
         memory: the bytes that the run's arrays should stay within: 2 GiB, or more on an accelerator.
         checkpoint_seconds: the least time between checkpoints. 0 saves after every step.
         baseline: a rule `(observation, layer, legal=None)` or a trained policy, to start from. A tenth of the
             steps goes to a paired test, and unless that shows a gain the baseline itself is returned.
+        limits: for some of the environment's `costs`, the most that the mean of its sum over an episode may
+            be, or with no end its mean for a step. The result is the best policy that fresh episodes show to
+            keep within them.
+        eval_env: the simulator on which the test against `baseline` and `result.score` are played. Nothing is
+            learnt from it.
 
     Raises:
         ValueError: for a bad environment, setting or folder, before any work.
@@ -89,6 +98,8 @@ def train(
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
         baseline=baseline,
+        limits=limits,
+        eval_env=eval_env,
     )
     return result
 
@@ -102,11 +113,13 @@ def train_seeds(
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool | Callable[[Progress], Any] = False,
-    callback: Callable[[dict[str, Any]], Any] | None = None,
+    callback: Callable[..., Any] | None = None,
     devices: int | Sequence[Any] | None = None,
     memory: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     baseline: Any = None,
+    limits: Mapping[str, float] | None = None,
+    eval_env: Environment | None = None,
 ) -> list[Result]:
     """`train` for each of `keys`, side by side in threads that share one compilation.
 
@@ -131,6 +144,8 @@ def train_seeds(
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
         baseline=baseline,
+        limits=limits,
+        eval_env=eval_env,
     )
 
 
@@ -138,12 +153,20 @@ def _is_one_key(keys: Any) -> bool:
     return getattr(keys, "dtype", None) == np.uint32 and keys.ndim == 1
 
 
-def _with_index(callback: Any, wanted: bool) -> Callable[[int, dict[str, Any]], Any] | None:
+def _with_index(callback: Any, wanted: bool) -> Callable[[int, dict[str, Any], Any], Any] | None:
     if callback is None:
         return None
     if not callable(callback):
         raise ValueError(f"callback must be a function of one dict, not {callback!r}.")
-    return lambda index, row: callback({"run": index, **row} if wanted else row)
+    takes_policy = False
+    with contextlib.suppress(ValueError):  # A built-in function, such as `print`, may have no signature.
+        takes_policy = "policy" in list(inspect.signature(callback).parameters)[1:]
+
+    def call(index: int, row: dict[str, Any], policy: Any) -> None:
+        row = {"run": index, **row} if wanted else row
+        callback(row, policy=policy) if takes_policy else callback(row)
+
+    return call
 
 
 def seed_paths(
@@ -166,7 +189,7 @@ def run_all(
     max_steps: int | None,
     resume: bool,
     progress: bool | Callable[[Progress], Any],
-    callback: Callable[[int, dict[str, Any]], Any] | None,
+    callback: Callable[[int, dict[str, Any], Any], Any] | None,
     devices: int | Sequence[Any] | None,
     memory: int | None,
     checkpoint_seconds: float,
@@ -176,6 +199,8 @@ def run_all(
     episodes: int | None = None,
     commands: Sequence[dict[str, Any]] | None = None,
     baseline: Any = None,
+    limits: Mapping[str, float] | None = None,
+    eval_env: Environment | None = None,
 ) -> list[Result]:
     """What `train`, `train_seeds` and the command line share.
 
@@ -186,6 +211,9 @@ def run_all(
     for key in keys:
         check_key(key)
     sim = checked_simulator(keys[0], env)
+    limits = aims.checked_limits(sim, limits)
+    held_out = aims.checked_held_out(keys[0], sim, eval_env, limits)
+    is_scored = env.horizon is None or limits is not None or eval_env is not None
     given = {"episodes": episodes, "devices": devices, "memory": memory}
     check_settings(env, max_steps, progress, checkpoint_seconds=checkpoint_seconds, **given)
     max_steps = None if max_steps is None else whole("max_steps", max_steps)
@@ -214,19 +242,24 @@ def run_all(
             devices=chosen,
             resume=resume,
             checkpoint_seconds=checkpoint_seconds,
-            scores=scores or ("both" if stored else "policy" if env.horizon is None else "none"),
+            scores=scores or ("both" if stored else "policy" if is_scored else "none"),
             episodes=episodes,
             progress=_in_turn(report, turn),
             callback=_in_turn(callback, turn),
             stop=stop,
             baseline=baseline,
+            limits=limits,
+            held_out=held_out,
+            has_eval_env=eval_env is not None,
         )
         runs = [Run(job, i, key, paths[i], commands[i] if commands else None) for i, key in enumerate(keys)]
         if resume and parent is not None:
             records = {run.path: run.record() for run in runs if run.path is not None}
             _on_leader(lambda: folder.check_seeds(parent, records, host))
         # Collectives must come in one order on every device, and a host simulator has one state to restore.
-        alone = host or len(chosen) > 1 or jax.process_count() > 1
+        alone = (
+            host or (held_out is not None and held_out.on_host) or len(chosen) > 1 or jax.process_count() > 1
+        )
         threads = 1 if alone else min(len(runs), os.cpu_count() or 1, _MOST_THREADS)
         return [run() for run in runs] if threads == 1 else _side_by_side(runs, threads, stop)
 

@@ -23,7 +23,7 @@ from rvfs_jax.driver.baseline import checked as checked_baseline
 from rvfs_jax.learners.settings import RVFS
 from rvfs_jax.learners.stream.settings import Stream
 from rvfs_jax.protocol import Simulator
-from rvfs_jax.run import identity, training
+from rvfs_jax.run import aims, identity, training
 from rvfs_jax.run.interrupts import stop_requests
 from rvfs_jax.run.progress import Progress, reporter
 from rvfs_jax.stages import Status
@@ -43,6 +43,7 @@ class Point(NamedTuple):
     algorithm: Any
     max_steps: int | None
     command: dict[str, Any] | None = None
+    eval_env: Any = None
 
 
 def scale(
@@ -62,6 +63,8 @@ def scale(
     memory: int | None = None,
     checkpoint_seconds: float = training.CHECKPOINT_SECONDS,
     baseline: Any = None,
+    limits: Mapping[str, float] | None = None,
+    eval_env: Any = None,
 ) -> Study:
     """Train at each value of one setting, score each policy on fresh episodes, and fit exponents.
 
@@ -78,7 +81,7 @@ def scale(
         progress: as for `train`. `Progress.run` is the index of the row.
         callback: is given each new row.
         episodes: of each score; by default 1,000.
-        max_steps, devices, memory, checkpoint_seconds, baseline: as for `train`, for each run.
+        max_steps, devices, memory, checkpoint_seconds, baseline, limits, eval_env: as for `train`.
 
     Raises:
         ValueError: for a bad name or value, before anything runs.
@@ -93,6 +96,7 @@ def scale(
     ((name, values),) = over.items()
     algorithm = training.checked(algorithm)
     points = [_point(name, value, env, algorithm, max_steps) for value in checked_values(name, values)]
+    points = [point._replace(eval_env=eval_env) for point in points]
     return run_study(
         name,
         points,
@@ -106,6 +110,7 @@ def scale(
         memory=memory,
         checkpoint_seconds=checkpoint_seconds,
         baseline=baseline,
+        limits=limits,
     )
 
 
@@ -159,6 +164,7 @@ def run_study(
     progress: bool | Callable[[Progress], Any],
     callback: Callable[[Row], Any] | None,
     baseline: Any = None,
+    limits: Mapping[str, float] | None = None,
     **settings: Any,
 ) -> Study:
     """What `scale` and the command share. `settings` go to every run."""
@@ -176,9 +182,12 @@ def run_study(
     for point in points:
         check_shapes(first, point.env)
         training.check_settings(point.env, point.max_steps, progress, **settings)
+        sim = Simulator.of(point.env)
+        limits = aims.checked_limits(sim, limits)
+        aims.checked_held_out(first, sim, point.eval_env, limits)
         if baseline is not None:
-            checked_baseline(first, Simulator.of(point.env), baseline)
-    settings["baseline"] = baseline
+            checked_baseline(first, sim, baseline)
+    settings |= {"baseline": baseline, "limits": limits}
     rows: list[Row] = []
 
     def study_of(some: Sequence[Row]) -> Study:
@@ -232,10 +241,11 @@ def _record(point: Point, keys: Mapping[int, Array], settings: dict[str, Any]) -
     """All that a value's rows depend on. The first seed and its key stand for the others."""
     seed, key = next(iter(keys.items()))
     given = {name: settings[name] for name in ("episodes", "memory", "baseline")}
+    sim = Simulator.of(point.env)
+    held_out = None if point.eval_env is None else Simulator.of(point.eval_env)
+    given |= identity.of_aims(key, sim, settings["limits"], held_out)
     return {
-        "settings": identity.settings(
-            key, Simulator.of(point.env), point.algorithm, max_steps=point.max_steps, **given
-        ),
+        "settings": identity.settings(key, sim, point.algorithm, max_steps=point.max_steps, **given),
         "versions": identity.versions(),
         "command": point.command and {**point.command, "seed": seed},
     }
@@ -255,6 +265,7 @@ def _run(name: str, point: Point, seed: int, key: Array, path: Path | None, **se
                 callback=None,
                 commands=point.command and [{**point.command, "seed": seed}],  # type: ignore[arg-type]
                 scores="policy",
+                eval_env=point.eval_env,
                 **settings,
             )
         if result.status == Status.INTERRUPTED or settings["stop"].is_set():  # Its score may be cut short.

@@ -18,6 +18,7 @@ class AdapterState(NamedTuple):
     observation: Any
     done: jax.Array  # [] bool
     legal: jax.Array | None = None  # [A] bool, where the simulator has a mask
+    costs: jax.Array | None = None  # [C]: of the step that led here, where the simulator gives any
 
 
 def keywords(factory: Callable[..., Any]) -> set[str] | None:

@@ -173,6 +173,7 @@ class HostSimulator:
         moves = _proof.record(own, horizon, self._tell)
         self.outlasts_horizon = any(move.last and not move.seen.done for move in moves)
         self.observations = [move.seen.observation for move in moves[:: len(moves) // 200 + 1]]
+        self.cost_names = sorted({name for move in moves for name in move.seen.costs})
         _proof.check_generators(own, self.name, self._tell)
         fields, counters = (set(), {}) if self.stock else _carry.lasting(own, horizon, self._tell)
         fields = {field for field in fields if field[0] in places and own.describe(field) not in own.left}

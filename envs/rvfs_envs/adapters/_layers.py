@@ -1,7 +1,7 @@
 """A Gymnasium environment under its wrappers, called with the randomness of a seed. NumPy only."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -23,6 +23,7 @@ class Seen(NamedTuple):
     reward: float
     done: bool
     mask: Any  # None where the simulator gives none
+    costs: dict[str, float]
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -37,6 +38,16 @@ def _checked(result: Any, call: str, *parts: str) -> Any:
             f"The simulator's {call} returned {gave}, as in the old gym. Return ({', '.join(parts)})."
         )
     return result
+
+
+def _costs(info: Any) -> dict[str, float]:
+    """`info["cost"]`, which is one number or a dict of them."""
+    given = info.get("cost") if isinstance(info, Mapping) else None
+    if given is None:
+        return {}
+    named = given if isinstance(given, Mapping) else {"cost": given}
+    arrays = {str(name): np.asarray(value) for name, value in named.items()}
+    return {name: float(x.item()) for name, x in arrays.items() if x.size == 1 and x.dtype.kind in "biuf"}
 
 
 class Layers:
@@ -128,12 +139,12 @@ class Layers:
             mask = _masks.given(observation, info, None if self.actions.parts else self.flags)
         else:
             mask = self.layers[self.mask_owner].action_masks()
-        if (mask := None if self.actions.bounds else mask) is not None:
+        if (mask := mask if self.actions.has_choices else None) is not None:
             mask = self.legal(mask)
             done = done or not (self.stock or all(map(np.any, np.split(np.asarray(mask), self.actions.cuts))))
         if not self.stock:  # the simulator may write the next step into the same buffers
             observation, mask = copy.deepcopy(observation), copy.copy(mask)
-        return Seen(observation, float(np.asarray(reward).item()), bool(done), mask)
+        return Seen(observation, float(np.asarray(reward).item()), bool(done), mask, _costs(info))
 
     def random_action(self, rng: np.random.Generator, mask: Any, steady: bool = False) -> Any:
         return self.actions.random(rng, mask, steady)

@@ -41,7 +41,7 @@ class GymnasiumAdapter:
         stationary: True promises that the simulator holds no clock. By default it is True for
             Gymnasium's own toy-text and classic-control environments only.
         snapshot_bytes: the room for a snapshot, if it can grow beyond what random play shows.
-        bins: to put a bounded `Box` of actions on a grid, the points in each dimension, ends included.
+        bins: to put the real numbers of an action on a grid, the points in each dimension, ends included.
         joint: the action mask is over the joint actions of parts. That is seen from its shape, but at 2 x 2.
         get_state, set_state: for state that cannot be copied, such as a solver's or a C library's.
             `get_state(env)` gives it as bytes, numbers, arrays or plain containers of them, and
@@ -93,8 +93,11 @@ class GymnasiumAdapter:
             self._simulator = host.proven(env, name, self.horizon, actions, snapshot_bytes, hooks)
         self.num_actions, self.action_bounds = actions.num_actions, actions.bounds
         self.action_points, self._actions = actions.points, actions
-        if self.action_bounds is not None:
+        self.action_form = actions.form
+        if not actions.has_choices:
             self.legal_actions = None  # type: ignore[assignment]
+        if not self._simulator.cost_names:
+            self.costs = None  # type: ignore[assignment]
 
         if horizon is None and self._simulator.outlasts_horizon:
             raise ValueError(
@@ -135,13 +138,25 @@ class GymnasiumAdapter:
             return _callback.call(self._reset_batch, self._shapes, seed)[0]
         return jax.tree.map(jnp.asarray, self._reset_batch(seed)[0])
 
-    def step(self, key: jax.Array, state: AdapterState, action: jax.Array) -> tuple[AdapterState, jax.Array]:
-        inputs = _seed(key), state.inner, _grid.taken(action, self), state.done
+    def step(self, key: jax.Array, state: AdapterState, action: Any) -> tuple[AdapterState, jax.Array]:
+        inputs = _seed(key), state.inner, self._taken(action), state.done
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
             after, reward = _callback.call(self._step_batch, self._shapes, *inputs)
         else:  # With no callback between, the simulator's own exception reaches the caller.
             after, reward = jax.tree.map(jnp.asarray, self._step_batch(*inputs))
         return jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, after), reward
+
+    def _taken(self, action: Any) -> jax.Array:
+        if self.action_form is None:
+            return _grid.taken(action, self)
+        from rvfs_jax.actions import forms  # Here, since the rest of this package does without `rvfs_jax`.
+
+        return forms.packed(self.action_form, action)
+
+    def costs(self, state: AdapterState, action: Any, next_state: AdapterState) -> dict[str, jax.Array]:
+        """The step's `info["cost"]`, under the name "cost" unless it is a dict. Where absent, it is 0."""
+        assert next_state.costs is not None
+        return dict(zip(self._simulator.cost_names, next_state.costs, strict=True))
 
     def observe(self, state: AdapterState) -> Any:
         return state.observation
@@ -155,7 +170,7 @@ class GymnasiumAdapter:
 
     def decode(self, action: Any) -> Any:
         """A policy's action, in the form that the simulator's own `step` takes."""
-        return self._actions.own(np.asarray(_grid.taken(action, self)))
+        return self._actions.own(np.asarray(self._taken(action)))
 
     def describe_state(self, state: AdapterState) -> Any:
         """What a search reads: the simulator's attributes, an emulator's memory, and the observation."""
@@ -195,7 +210,7 @@ class GymnasiumAdapter:
 
     def _stack(self, outcomes: Sequence["Outcome"]) -> tuple[Any, np.ndarray]:
         saved, seen = zip(*outcomes, strict=True)
-        observations, rewards, ends, masks = zip(*seen, strict=True)
+        observations, rewards, ends, masks, costs = zip(*seen, strict=True)
         data = np.array(saved, f"S{self._simulator.capacity}").view(np.uint8).reshape(len(saved), -1)
         snapshot = Snapshot(data, np.fromiter(map(len, saved), np.int32))
         legal: Any = None
@@ -204,7 +219,10 @@ class GymnasiumAdapter:
             legal = np.array([anything if mask is None else mask for mask in masks], bool)
             legal |= ~legal.any(-1, keepdims=True)
         done: Any = np.array(ends)
-        state = AdapterState(snapshot, self._gather(observations), done, legal)
+        paid: Any = None
+        if names := self._simulator.cost_names:
+            paid = np.array([[given.get(name, 0) for name in names] for given in costs], np.float32)
+        state = AdapterState(snapshot, self._gather(observations), done, legal, paid)
         return state, np.array(rewards, np.float32)
 
 

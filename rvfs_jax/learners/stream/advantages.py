@@ -33,6 +33,7 @@ class Examples(NamedTuple):
     target: Array
     carry: Array | None  # the actor's
     follows: Array | None = None  # [T, B], with memory: these steps are sequences. See `Actor.along`.
+    caution: Array | None = None  # [N, C]: see `multipliers`
 
 
 class Experience(NamedTuple):
@@ -112,6 +113,7 @@ def estimate(
         action=flat(steps.action),
         target=values[:-1].ravel() + moments.within_reach(errors),
         carry=flat(steps.carries.actor),
+        caution=steps.charges and flat(steps.charges.caution),
     )
     experience = Experience(
         examples=examples,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.kernels.rollout import step_on
@@ -18,6 +19,7 @@ class Carries(NamedTuple):
 
     actor: Array | None
     baseline: PyTree
+    costs: Array | None = None  # [C]: the sums so far of those that have limits
 
 
 class Reading(NamedTuple):
@@ -33,9 +35,11 @@ class Rememberers(NamedTuple):
     sim: Simulator
     actor: Actor
     baseline: Any
+    limits: int = 0
 
     def blank(self) -> Carries:
-        return Carries(self.actor.initial_carry(), first_carry(self.baseline))
+        costs = jnp.zeros(self.limits, jnp.float32) if self.limits else None
+        return Carries(self.actor.initial_carry(), first_carry(self.baseline), costs)
 
     def ask_baseline(
         self, carry: PyTree, observation: Observation, layer: Array, legal: Array
@@ -54,7 +58,7 @@ class Rememberers(NamedTuple):
         return Reading(memory, carry)
 
     def after(self, reading: Reading, action: Array) -> Carries:
-        """Once `action` has been taken, whoever chose it."""
+        """Once `action` has been taken, whoever chose it. The caller adds the costs."""
         sample = self.sim.actions.sample_of(action, self.sim.bounds)
         baseline = () if self.baseline is None else self.baseline.overruled(reading.baseline, action)
         return Carries(self.actor.next_carry(reading.actor, sample), baseline)

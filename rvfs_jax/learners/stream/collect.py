@@ -26,6 +26,7 @@ from rvfs_jax.kernels.risk import Risk
 from rvfs_jax.learners.stream import privileged
 from rvfs_jax.learners.stream.carries import Carries, Reading, Rememberers
 from rvfs_jax.learners.stream.config import Config
+from rvfs_jax.learners.stream.multipliers import Prices, cautions
 from rvfs_jax.learners.stream.searches import Slots, Sources, Trail
 from rvfs_jax.learners.stream.starts import Starts
 from rvfs_jax.policies.actor import Heads
@@ -86,6 +87,15 @@ class Counterfactuals(NamedTuple):
     backup: Array  # its reward, and the discounted value of where it led
 
 
+class Charges(NamedTuple):
+    """`[T, N]` draws, under limits on costs. `Steps.reward` is then what is left once those are paid for."""
+
+    caution: Array  # [T, N, C]
+    reward: Array  # the simulator's own
+    costs: Array  # [T, N, C]
+    totals: Array  # [T, N, C]: over the episode so far
+
+
 class Steps(NamedTuple):
     """`[T, N]` draws."""
 
@@ -108,6 +118,7 @@ class Steps(NamedTuple):
     counterfactuals: Counterfactuals | None
     trail: Trail | None
     blowups: Array  # [T] int32: see `forgiven`
+    charges: Charges | None
 
 
 class Batch(NamedTuple):
@@ -170,6 +181,7 @@ class Collector:
     bar: Array  # what a search must find
     surprise: Array  # the TD error that a search draws again
     risk: Risk | None
+    prices: Prices | None
 
     def collect(self, key: Array, batch: Batch) -> tuple[Batch, Steps, Heads, Extremes | None]:
         """`config.length` calls. It also gives outputs `[N]` where the rows stop, valued as in `Steps`."""
@@ -179,14 +191,21 @@ class Collector:
         drawn = forks(moving, config.length), forks(choosing, config.length), noise
         first = batch, Extremes.none(key, self.sim)
         (batch, extremes), steps = jax.lax.scan(lambda x, y: self._call(*x, *y), first, drawn)
-        last = self._look(batch.rows.state, batch.rows.carries, batch.rows.layer)
+        last = self._look(batch.rows.state, batch.rows.carries, batch.rows.layer, self._caution(batch.slots))
         return batch, steps, last.heads._replace(value=last.value), extremes
 
-    def _look(self, states: State, carries: Carries, layers: Array) -> _Sight:
+    def _caution(self, slots: Slots | None) -> Array | None:
+        """`[N, C]`. A search's draws move among its rows, so those have none."""
+        if self.prices is None:
+            return None
+        each = jnp.asarray(cautions(self.config.envs, len(self.prices.names)))
+        return each if slots is None else jnp.where(lent_rows(self.config, slots.active)[:, None], 0, each)
+
+    def _look(self, states: State, carries: Carries, layers: Array, caution: Array | None) -> _Sight:
         observation = jax.vmap(self.sim.observe)(states)
         legal = jax.vmap(self.sim.legal)(states)
-        heads = jax.vmap(self.rememberers.actor.heads, (None, 0, 0, 0, 0))(
-            self.params, observation, layers, legal, carries.actor
+        heads = jax.vmap(self.rememberers.actor.heads, (None, 0, 0, 0, 0, 0))(
+            self.params, observation, layers, legal, carries.actor, caution
         )
         # Only the value reads it, so a reading that is missing need not stop the run.
         more = jax.tree.map(jnp.nan_to_num, jax.vmap(self.sim.observe_privileged)(states))
@@ -253,7 +272,8 @@ class Collector:
         kind = self.sim.actions
         rows = batch.rows
         slots = batch.slots
-        sight = self._look(rows.state, rows.carries, rows.layer)
+        caution = self._caution(slots)
+        sight = self._look(rows.state, rows.carries, rows.layer, caution)
         heads = sight.heads
         reading = jax.vmap(self.rememberers.read)(
             rows.carries, heads.memory, sight.observation, rows.layer, sight.legal
@@ -274,10 +294,19 @@ class Collector:
             returning = lent_rows(config, slots.active & slots.beam.finished)
             slots = slots._replace(active=slots.active & ~slots.beam.finished)
 
-        moved, counterfactuals, met = self._step(moving, request, rows, heads, sampled, noise)
+        moved, counterfactuals, met = self._step(moving, request, rows, heads, sampled, noise, caution)
+        carries = jax.vmap(self.rememberers.after)(request.reading, request.action)
+        charges = None
+        if self.prices is not None and caution is not None:
+            costs, charged = self.prices.charge(sim, request.state, request.action, moved, caution)
+            charges = Charges(
+                caution, moved.reward, costs, totals=jax.tree.map(jnp.add, rows.carries.costs, costs)
+            )
+            carries = carries._replace(costs=charges.totals)
+            moved = charged
         after = Rows(
             state=moved.state,
-            carries=jax.vmap(self.rememberers.after)(request.reading, request.action),
+            carries=carries,
             layer=request.layer + 1,
             fresh=rows.fresh,
             earned=rows.earned + moved.reward,
@@ -311,6 +340,7 @@ class Collector:
             counterfactuals=counterfactuals,
             trail=None if slots is None else Trail.of(slots),
             blowups=met.blowups,
+            charges=charges,
         )
         batch = Batch(select(resumes, self.waiting, select(begins, fresh, after)), starts, slots)
         return (batch, extremes and met.extremes and extremes.joined(met.extremes)), step
@@ -336,6 +366,7 @@ class Collector:
         heads: Heads,
         sampled: Array,
         noise: Array,
+        caution: Array | None,
     ) -> tuple[Transition, Counterfactuals | None, _Met]:
         """The one call of the simulator: the `request`, and the counterfactuals beside it."""
         sim = self.sim
@@ -354,10 +385,14 @@ class Collector:
             return moved, None, met
         other = take(moved, slice(envs, None))
         moved = take(moved, slice(envs))
+        caution = take(caution, slice(count))
+        if self.prices is not None and caution is not None:
+            _, other = self.prices.charge(sim, beside[0], others, other, caution)
         layers = rows.layer[:count] + 1
         lasts = other.live & (other.fault == Fault.NONE) & ((layers < sim.horizon) | sim.endless)
         carries = jax.vmap(self.rememberers.after)(take(request.reading, slice(count)), others)
-        ahead = jnp.where(lasts, self.params["discount"] * self._look(other.state, carries, layers).value, 0)
+        values = self._look(other.state, carries, layers, caution).value
+        ahead = jnp.where(lasts, self.params["discount"] * values, 0)
         # With no end, a terminal state leads to a start that no counterfactual draws.
         record = record._replace(
             weight=record.weight * (lasts | (not sim.endless)), backup=other.reward + ahead

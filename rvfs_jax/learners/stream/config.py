@@ -32,6 +32,8 @@ _MOST_ACCELERATED_ENVS = 16384
 _LEAST_ITERATIONS = 2000
 _LEAST_ACCELERATED_ITERATIONS = 300
 
+_FEW_ITERATIONS = 100
+
 _LENGTH = 32
 
 _COUNTERFACTUAL_SHARE = 1 / 4
@@ -137,11 +139,10 @@ class Wishes:
 
 def _actor(sim: Simulator, hidden: int, row_width: int, memory_width: int, network: Any) -> Actor:
     kind = sim.actions
-    return Actor(
-        horizon=None if sim.endless else sim.horizon,
-        num_actions=kind.num_actions,
+    return Actor.of(
+        None if sim.endless else sim.horizon,
+        kind,
         hidden=hidden,
-        shape=kind.real_shape,
         row_width=row_width,
         advantages=not kind.real,
         network=network,
@@ -152,6 +153,18 @@ def _actor(sim: Simulator, hidden: int, row_width: int, memory_width: int, netwo
 @jax.jit
 def _first_params(key: Array, actor: Bundle[Actor], observation: Any) -> Any:
     return actor.value.init(key, observation, 1)
+
+
+def width_note(config: Config, iterations: int) -> str | None:
+    """For a caller whose `num_envs` leaves a run too few iterations to learn in."""
+    if iterations >= _FEW_ITERATIONS or config.envs <= _LEAST_ENVS:
+        return None
+    steps = _FEW_ITERATIONS * config.batch // config.length * _LENGTH
+    return (
+        f"With num_envs={config.num_envs:,}, the budget pays for only {iterations:,} iterations of "
+        f"{config.length} steps, so the policy may be far from its best. Lower num_envs (--num-envs) or "
+        f"leave it out, or raise max_steps (--max-steps) to {steps:,} or more."
+    )
 
 
 def power_of_two(number: float, least: int, most: int) -> int:
@@ -209,7 +222,10 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
     # An array that compiled code carries is held about three times, and the fit widens each entry.
     state_bytes = 3 * (nbytes((state, jax.eval_shape(actor.initial_carry))) + 32)
     step_bytes = 3 * nbytes(seen) + 32 * (
-        entries + 4 * sim.num_actions + sets * actor.row_width + memory_width
+        entries
+        + 4 * sim.num_actions * max(sim.actions.deviations * bool(sim.actions.sizes), 1)
+        + sets * actor.row_width
+        + memory_width
     )
     fixed = 8 * nbytes(params) + (8 << 20) + (wishes.core_size or 1) * state_bytes // devices
 
@@ -252,7 +268,9 @@ def configure(key: Array, sim: Simulator, steps: int, memory: int, wishes: Wishe
         core_size = min(held, max(_CORE_SIZE, 16 * envs), steps // (16 * devices) + 1)
     far_size = core_size if sim.endless and wishes.core_size else min(held, max(_FAR_STATES, envs))
 
-    counterfactuals = math.ceil(_COUNTERFACTUAL_SHARE * envs) * (len(sim.actions.sizes) > 1)
+    counterfactuals = math.ceil(_COUNTERFACTUAL_SHARE * envs) * (
+        len(sim.actions.sizes) > 1 and not sim.actions.real
+    )
     iterations = steps // (devices * (envs + counterfactuals) * length)
     updates, minibatch = _fit_sizes(devices * envs * length, iterations)
     # With memory, a minibatch is a whole number of pairs of sequences.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from rvfs_jax.kernels.keys import forks
@@ -41,5 +42,6 @@ def _examples(sim: Simulator, entries: Entries, updates: int) -> Examples:
         action=sim.actions.sample_of(entries.action, sim.bounds),
         target=entries.worth,
         carry=entries.carries.actor,
+        caution=jax.tree.map(jnp.zeros_like, entries.carries.costs),
     )
     return jax.tree.map(lambda x: x.reshape(updates, len(x) // updates, *x.shape[1:]), examples)

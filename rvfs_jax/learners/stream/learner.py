@@ -23,6 +23,7 @@ from rvfs_jax.learners.stream.collect import Batch, Collector, Rows, Steps, lent
 from rvfs_jax.learners.stream.config import Config
 from rvfs_jax.learners.stream.core import Core
 from rvfs_jax.learners.stream.loss import Losses, Weights
+from rvfs_jax.learners.stream.multipliers import Multipliers, Prices
 from rvfs_jax.learners.stream.muon import muon
 from rvfs_jax.learners.stream.pooling import Devices
 from rvfs_jax.learners.stream.schedule import Returns, Schedule
@@ -77,6 +78,7 @@ class Learner:
     optimizer: Bundle[Any] | None = None  # a transformation, or a function from a learning rate to one
     baseline: Bundle[Any] | None = None  # a rule or a policy, to clone at first
     risk: Risk | None = None  # with it, `config.draws` is 2
+    limits: dict[str, Array] | None = None  # on the means of costs, in the order of their names
 
     @property
     def iterations(self) -> int:
@@ -89,7 +91,9 @@ class Learner:
 
     @property
     def _rememberers(self) -> Rememberers:
-        return Rememberers(self.sim, self.actor, self.baseline and self.baseline.value)
+        return Rememberers(
+            self.sim, self.actor, self.baseline and self.baseline.value, len(self.limits or ())
+        )
 
     @jax.jit
     def init(self, key: Array) -> State:
@@ -100,7 +104,9 @@ class Learner:
         starting, weighting = forks(key, 2)
         start = sim.init(starting)
         observation = sim.observe(start)
-        params = self.actor.init(weighting, observation, self._discount(Schedule.begin(config)))
+        params = self.actor.init(
+            weighting, observation, self._discount(Schedule.begin(config)), len(self.limits or ())
+        )
         blank = self._rememberers.blank()
         seen = observation, jnp.int32(0), sim.legal(start)
         heads = self.actor.heads(params, *seen, blank.actor)
@@ -123,6 +129,7 @@ class Learner:
             model=fit.Model(params, optimiser.init(params["weights"]), Moments.zeros()),
             schedule=Schedule.begin(config),
             shards=shard if sim.mesh is None else repeat(shard, config.devices),
+            multipliers=Multipliers.zeros(len(self.limits)) if self.limits else None,
         )
 
     def warm_start(self, key: Array, policy: Policy) -> State:
@@ -134,8 +141,9 @@ class Learner:
         family = policy.family.value if isinstance(policy, Policy) else None
         if not isinstance(family, Actor) or family.network != self.actor.network:
             return state
-        if family.network is not None and family.memory_width != self.actor.memory_width:
-            return state  # Memory adds a layer there.
+        is_limited = "caution" in policy.params
+        if (family.network is not None or is_limited) and family.memory_width != self.actor.memory_width:
+            return state  # Memory adds a layer to such a network, and inputs before the caution.
         if policy.history_window != self.sim.history_window:
             return state
         params = by_name(state.model.params)
@@ -150,6 +158,7 @@ class Learner:
             return state
         if self.discount is not None:
             del given["discount"]
+        given = {name: x for name, x in given.items() if name not in ("caution", "tilt")}
         for name, old in jax.device_get(given).items():
             params[name] = np.zeros(params[name].shape, params[name].dtype)
             params[name][tuple(map(slice, np.shape(old)))] = old
@@ -160,7 +169,8 @@ class Learner:
         """Which axes of a state are split among the devices."""
         assert self.sim.mesh is not None
         whole: Any = PartitionSpec()
-        return State(whole, whole, whole, whole, shards=PartitionSpec(self.sim.mesh.axis_names))  # type: ignore[arg-type]
+        split: Any = PartitionSpec(self.sim.mesh.axis_names)
+        return State(whole, whole, whole, whole, shards=split, multipliers=whole)
 
     def placed(self, state: State) -> State:
         """`state` on the devices as `step` returns it, so that it causes no second trace."""
@@ -211,6 +221,7 @@ class Learner:
             bar,
             params["units"]["value"],
             self.risk,
+            state.multipliers and Prices(tuple(self.limits or ()), state.multipliers.values),
         )
         batch, steps, last, extremes = collector.collect(collecting, shard.batch)
         state = state._replace(shards=shard._replace(batch=batch))
@@ -237,7 +248,9 @@ class Learner:
                 yields=schedule.yields.updated(steps.reward, fresh, restarted, devices)
             )
 
-        state = state._replace(shards=shard, schedule=schedule)
+        state = state._replace(
+            shards=shard, schedule=schedule, multipliers=self._steer(state, steps, devices)
+        )
         model, losses, fitted = self._fit_if_fed(fitting, state, steps, last.value, devices)
         finite = all_finite((model.params["weights"], model.params["units"], model.moments))
         model = jax.lax.cond(finite, lambda: model, lambda: state.model)
@@ -259,6 +272,24 @@ class Learner:
             extremes=extremes and _lowest(extremes, devices),
         )
         return state._replace(iteration=state.iteration + 1, model=model), info
+
+    def _steer(self, state: State, steps: Steps, devices: Devices) -> Multipliers | None:
+        """The multipliers after these steps. They rest while the actor only clones a baseline."""
+        if self.limits is None or state.multipliers is None or steps.charges is None:
+            return None
+        charges = advantages.flat(steps.charges)
+        bounds = jnp.stack(list(self.limits.values()))
+        counted = steps.on_policy & steps.fresh & (steps.ended | self.sim.endless)
+        excess = (charges.costs if self.sim.endless else charges.totals) - bounds
+        rate = (1 - state.progress) * (self._baseline_progress(state) >= _CLONING_SPAN)
+        sized = state.multipliers.sized(
+            charges.reward, charges.costs, steps.on_policy.ravel(), state.progress, devices
+        )
+        return sized.steered(excess, counted.ravel(), 1 / state.span, rate, devices)
+
+    def _baseline_progress(self, state: State) -> Array:
+        """The run's progress while it holds to a baseline, which is in its first period; and else 1."""
+        return jnp.where((state.period[0] > 0) | (self.baseline is None), 1, state.progress)
 
     def _settle_searches(
         self, state: State, before: Slots, steps: Steps, search_steps: Array, devices: Devices
@@ -410,7 +441,7 @@ class Learner:
     ) -> tuple[Experience, Weights]:
         """Label the actor's own states with the baseline's actions, as DAgger does, for less and less."""
         examples = experience.examples
-        progress = jnp.where(state.period[0] > 0, 1, state.progress)
+        progress = self._baseline_progress(state)
 
         seen = advantages.flat(steps.carries.baseline), examples.observation, examples.layer, examples.legal
         labels = jax.lax.cond(
@@ -442,7 +473,7 @@ class Learner:
             rate = self.tuning.learning_rate * jnp.sqrt(jnp.minimum(self.tuning.steady_updates / updates, 1))
         rate *= 1 - progress
         if self.optimizer is None:
-            return muon(rate, calm)
+            return muon(rate, calm, sum(self.sim.actions.sizes))
         own = self.optimizer.value
         return fit.at_rate(own, rate) if callable(own) else own
 
@@ -454,7 +485,7 @@ class Learner:
         elif self.sim.endless or self.sim.actions.real:
             temperature = jnp.float32(0)
         else:  # Where rewards are rare, a policy that is stuck gets no sign of it, and needs all its noise.
-            least = 0.5 * self.sim.actions.single
+            least = 0.5 * (self.sim.actions.single and not self.limits)
             temperature = least + (1 - least) * state.model.moments.sparsity
         params = privileged.removed(state.model.params) | {"dither": temperature}
         return Policy.of(jax.random.key(0), self.sim, self.actor, params).acting_in(self.sim)

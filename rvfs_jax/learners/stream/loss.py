@@ -100,8 +100,8 @@ def paths_loss(actor: Actor, params: Params, weights: Weights, hints: Examples) 
 def _outputs(actor: Actor, params: Params, steps: Examples) -> Heads:
     seen = steps.observation, steps.layer, steps.legal
     if steps.carry is None or steps.follows is None:
-        return jax.vmap(actor.heads, (None, 0, 0, 0))(params, *seen)
-    return actor.along(params, *seen, steps.carry, steps.follows)
+        return jax.vmap(actor.heads, (None, 0, 0, 0, None, 0))(params, *seen, None, steps.caution)
+    return actor.along(params, *seen, steps.carry, steps.follows, steps.caution)
 
 
 def _clipped(log_ratio: Array, advantage: Array, clip_range: Array) -> Array:

@@ -56,7 +56,7 @@ def _kind(path: tuple[jax.tree_util.DictKey, ...], leaf: Array) -> str:
     return "muon" if leaf.ndim == 2 else "adam"
 
 
-def muon(rate: ArrayLike, calm: ArrayLike) -> optax.GradientTransformation:
+def muon(rate: ArrayLike, calm: ArrayLike, choices: int = 0) -> optax.GradientTransformation:
     """All but the last layers take steps that are smaller by `calm`. See `Moments.calm`."""
 
     def shape(updates: PyTree, _: PyTree) -> PyTree:
@@ -74,13 +74,17 @@ def muon(rate: ArrayLike, calm: ArrayLike) -> optax.GradientTransformation:
 
     def update(gradient: PyTree, state: PyTree, weights: PyTree = None) -> tuple[PyTree, PyTree]:
         change, state = both.update(gradient, state, weights)
-        return _finer(change, weights["spread"]) if "spread" in weights else change, state
+        return _finer(change, weights["spread"], choices) if "spread" in weights else change, state
 
     return optax.GradientTransformation(both.init, update)  # type: ignore[arg-type]
 
 
-def _finer(change: PyTree, spread: Array) -> PyTree:
-    """Where a real action's deviation is narrow beside its bounds, its mean takes steps of that size."""
+def _finer(change: PyTree, spread: Array, choices: int) -> PyTree:
+    """Where a real action's deviation is narrow beside its bounds, its means take steps of that size.
+
+    They are the last columns of the heads, after the value and the scores of any `choices`.
+    """
     size = jnp.minimum(jnp.exp(spread) / _NARROW, 1)
-    heads = jax.tree.map(lambda x: x * jnp.append(jnp.ones(1, x.dtype), size), change["heads"])
+    sizes = jnp.append(jnp.ones(1 + choices, size.dtype), jnp.tile(size, 1 + choices))
+    heads = jax.tree.map(lambda x: x * sizes, change["heads"])
     return change | {"heads": heads, "spread": change["spread"] * jnp.where(size < 1, 3, 1)}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from rvfs_jax.compiling import Program
 from rvfs_jax.history import Searches, metrics
 from rvfs_jax.kernels.risk import Risk
 from rvfs_jax.learners.stream import findings
-from rvfs_jax.learners.stream.config import Config, power_of_two
+from rvfs_jax.learners.stream.config import Config, power_of_two, width_note
 from rvfs_jax.learners.stream.learner import Learner
 from rvfs_jax.learners.stream.loss import Losses
 from rvfs_jax.learners.stream.settings import Stream
@@ -66,6 +66,10 @@ _TEMPERATURE_SHARE = 0.03
 _MOST_LAST_BATCHES = 8
 """A period's last policy also plays at those temperatures, within that share and those batches."""
 
+_LIMITS_SHARE = 0.12
+_MOST_LIMIT_EPISODES = 100_000
+"""For holding a period's last policy to the limits on costs."""
+
 _SPARE_SHARE = 0.01
 """Left for random play and for rematches on the way."""
 
@@ -85,14 +89,18 @@ def first_period(
     baseline: Any = None,
     advice: str = "",
     risk: Risk | None = None,
+    limits: Mapping[str, float] | None = None,
 ) -> Period | Stop:
     """`advice` is given if the run ends no better than random play. `key` is read for its type."""
-    plan = _plan(settings, key, sim, budget, index=0, draws=1 if risk is None else 2)
+    plan = _plan(settings, key, sim, budget, index=0, draws=1 if risk is None else 2, is_limited=bool(limits))
     if plan is None:
         return budget.ran_out()
     config, iterations, scoring = plan
-    learner = dataclasses.replace(settings.learner(sim, config, baseline), risk=risk)
-    return Period(settings, key, learner, iterations, scoring, budget, began=budget.spent, advice=advice)
+    bounds = {name: jnp.float32(limits[name]) for name in sorted(limits)} if limits else None
+    learner = dataclasses.replace(settings.learner(sim, config, baseline), risk=risk, limits=bounds)
+    note = settings.num_envs and width_note(config, iterations)
+    notes = (note,) if note else ()
+    return Period(settings, key, learner, iterations, scoring, budget, budget.spent, advice, notes)
 
 
 def _plan(
@@ -102,11 +110,13 @@ def _plan(
     budget: Budget,
     index: int,
     draws: int,
+    is_limited: bool,
     kept: Config | None = None,
+    curve_batch: int | None = None,
 ) -> tuple[Config, int, Scoring] | None:
     """A period's sizes, iterations and scores; None if the steps left pay for none.
 
-    The sizes that are `kept` stay, unless a raised budget has outgrown them.
+    The sizes that are `kept` stay, unless a raised budget has outgrown them. A `curve_batch` stays too.
     """
     steps = budget.remaining - budget.remaining % max(budget.max_steps // _BUDGET_PARTS, 1)
     if not budget.is_given:
@@ -114,6 +124,16 @@ def _plan(
         steps = steps if steps < 2 * wanted else wanted
     config = settings.configure(key, sim, steps if budget.is_given else NOMINAL_STEPS, budget.memory, draws)
     scoring = _scoring(settings, sim, steps, budget.episode_steps, config.batch)
+    if curve_batch is not None:
+        more = max(scoring.batch // curve_batch, 1)
+        scoring = scoring._replace(
+            batch=curve_batch,
+            last_batches=more * scoring.last_batches,
+            rematch_batches=more * scoring.rematch_batches,
+        )
+    if is_limited:
+        episodes = min(int(_LIMITS_SHARE * steps) // budget.episode_steps, _MOST_LIMIT_EPISODES)
+        scoring = scoring._replace(limit_episodes=episodes)
     learning = int((1 - _SPARE_SHARE) * steps) - scoring.episodes_left(0) * budget.episode_steps
     learning -= 0 if settings.recurrent else budget.hindsight_steps
     if learning < config.batch:  # A tiny budget has no rematch.
@@ -206,7 +226,10 @@ class Period(Stage):
         return self._from_here(self.learner.with_weights(_init(self.learner, key), policy))
 
     def adopt(self, key: Array, state: State) -> State:
-        return self.warm_start(key, self.policy(state)) if self.resized else self._from_here(state)
+        if not self.resized:
+            return self._from_here(state)
+        warm = self.warm_start(key, self.policy(state))
+        return self.learner.placed(warm._replace(multipliers=state.multipliers))
 
     def digest(self, info: dict[str, Any]) -> Work:
         def total(name: str) -> int:
@@ -263,6 +286,9 @@ class Period(Stage):
             search_steps=searches.steps,
             **work.metrics,
         )
+        if state.multipliers is not None:
+            prices = np.asarray(state.multipliers.values).tolist()
+            row["multipliers"] = dict(zip(self.learner.limits or (), prices, strict=True))
         details = findings.details(state) | {"rare_losses": rare_losses, "diverged": work.counts["diverged"]}
         # A few episodes would likely miss such losses, and so prefer a policy that risks them.
         margin = math.inf if rare_losses else 0.0
@@ -282,7 +308,19 @@ class Period(Stage):
         # A period too short to lower the rate again would only disturb the policy.
         if has_more and budget.remaining >= (budget.spent - self.began) // 50:
             kept = self.learner.config
-            plan = _plan(self.settings, self.key, sim, budget, self.index + 1, kept.draws, kept)
+            is_limited = self.learner.limits is not None
+            curve_batch = None if budget.raised(self.budget) else self.scoring.batch
+            plan = _plan(
+                self.settings,
+                self.key,
+                sim,
+                budget,
+                self.index + 1,
+                kept.draws,
+                is_limited,
+                kept,
+                curve_batch,
+            )
             if plan is not None:
                 config, iterations, scoring = plan
                 return dataclasses.replace(

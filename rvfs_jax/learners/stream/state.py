@@ -11,6 +11,7 @@ from rvfs_jax.kernels.extremes import Extremes
 from rvfs_jax.learners.stream.collect import Batch, Rows
 from rvfs_jax.learners.stream.core import Core
 from rvfs_jax.learners.stream.fit import Model
+from rvfs_jax.learners.stream.multipliers import Multipliers
 from rvfs_jax.learners.stream.schedule import Schedule
 from rvfs_jax.learners.stream.searches import Trail
 
@@ -33,6 +34,7 @@ class State(NamedTuple):
     model: Model
     schedule: Schedule
     shards: Shard  # on several devices, with a leading axis for them
+    multipliers: Multipliers | None = None  # under limits on costs
 
     @property
     def span(self) -> Array:
