@@ -26,6 +26,7 @@ _COMMANDS = {
     "train": "Learn a policy for an environment.",
     "scale": "Train at each value of a setting, and fit how the results scale.",
     "evaluate": "Score a stored run on fresh episodes.",
+    "export": "Write a stored run's policy as ONNX, or as a program for JAX.",
     "report": "Plot and diagnose stored runs, as one HTML page and as image files.",
     "check": "Hold an environment to the protocol.",
     "envs": "List the environments and their arguments.",

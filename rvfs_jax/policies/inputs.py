@@ -75,6 +75,19 @@ def arranged(observation: Observation, names: Names | None) -> Observation:
     return root
 
 
+def arranged_by_name(leaves: list[Any], names: Names | None) -> Observation:
+    """An observation of plain containers, from its leaves."""
+    if names is None or names == ((),):
+        return leaves[0] if len(leaves) == 1 else tuple(leaves)
+    root: dict[str, Any] = {}
+    for path, leaf in zip(names, leaves, strict=True):
+        node = root
+        for name in path[:-1]:
+            node = node.setdefault(name, {})
+        node[path[-1]] = leaf
+    return root
+
+
 def conformed(observation: Observation, names: Names | None, spec: Spec) -> Observation:
     """`arranged`, and in the dtypes of `spec`, whose shapes it must have."""
     leaves, structure = jax.tree.flatten(arranged(observation, names))

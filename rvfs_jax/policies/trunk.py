@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvfs_jax.backend import platform
+from rvfs_jax.backend import traces_for_cpu
 from rvfs_jax.features import fingerprint, scramble
 from rvfs_jax.protocol import Observation
 
@@ -72,7 +72,7 @@ class _Grid(nn.Module):
         inputs = kernel**2 * x.shape[2]
         placed = _Filters(int(np.clip(_PLACED // (rows * columns), 16, 128)), name="placed")(inputs)
         pooled = self.param("anywhere", nn.initializers.lecun_normal(), (inputs, _POOLED), jnp.float32)
-        if platform() == "cpu":  # It is slow at a convolution's gradient inside a loop.
+        if traces_for_cpu():  # It is slow at a convolution's gradient inside a loop.
             shifts = [x[i : i + rows, j : j + columns] for i in range(kernel) for j in range(kernel)]
             patches = jnp.concatenate(shifts, -1).reshape(rows * columns, -1)
             responses = patches @ placed[0]

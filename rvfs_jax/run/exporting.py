@@ -1,10 +1,11 @@
-"""A policy as a program that needs JAX alone."""
+"""A policy as a program that needs JAX alone, or onnxruntime."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from rvfs_jax.policies.base import Policy
 from rvfs_jax.policies.inputs import arranged
 from rvfs_jax.policies.mixture import Mixture
 from rvfs_jax.protocol import Observation
+from rvfs_jax.run.onnx import conversion
 from rvfs_jax.run.storage import check_trained, write_to
 
 
@@ -28,8 +30,13 @@ def export(
     platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
     batch: int | bool = False,
 ) -> None:
-    """Write `policy`, its parameters and any code of the caller's included, through `jax.export`.
+    """Write `policy`, its parameters and any code of the caller's included, as ONNX or through `jax.export`.
 
+    A `path` that ends in `.onnx` gets ONNX, once it has acted as the policy does in onnxruntime. Its inputs
+    are `observation` (or each leaf, by its name), `layer`, `legal` and `carry`, as far as the policy has
+    them, and its outputs are `action` and `next_carry`. Each is one array, and a carry begins as zeros.
+
+    Any other path gets a program for JAX.
     Where this package is not installed, `jax.export.deserialize(bytearray(data)).call(obs, layer, legal)`
     gives the action. `layer` is an int32, and `legal` is `[A]` booleans. A mixture takes one more
     argument, a uint32 that picks the member: draw it at random and keep it for a whole episode.
@@ -45,14 +52,12 @@ def export(
         observation: one example, read for its structure. Dicts, lists and tuples are passed to the
             program as they are; an observation of any other class is passed as the list of its leaves,
             and so is such a carry.
-        platforms: what the program must run on.
+        platforms: what a program for JAX must run on.
         batch: give every argument and the action a leading axis: of this size, or with True of any size.
     """
     check_trained(policy, "export")
     if not isinstance(batch, bool):
         check_count("batch", batch, 1 << 30)
-    if importlib.util.find_spec("flatbuffers") is None:
-        raise ValueError("export needs flatbuffers. Install it with: pip install 'rvfs-jax[export]'")
     single = policy.members if isinstance(policy, Mixture) else policy
     if single.history_window and windows.is_window(observation):
         observation = observation["now"]
@@ -66,6 +71,19 @@ def export(
         )
     given = [spec[i] for i in np.argsort(order)]
     typed = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in given]
+    if Path(path).suffix.lower() == ".onnx":
+        write_to(path, conversion.convert(policy, jax.tree.unflatten(structure, typed), observation, batch))
+    else:
+        write_to(path, _for_jax(policy, structure, typed, platforms, batch))
+
+
+def _for_jax(
+    policy: Policy | Mixture, structure: Any, typed: list[Any], platforms: Sequence[str], batch: int | bool
+) -> bytes:
+    """`typed` are the leaves of an observation of that `structure`."""
+    if importlib.util.find_spec("flatbuffers") is None:
+        raise ValueError("export needs flatbuffers. Install it with: pip install 'rvfs-jax[export]'")
+    single = policy.members if isinstance(policy, Mixture) else policy
     masks = [jax.ShapeDtypeStruct((size,), bool) for size in single.kind.sizes]
     wanted = {
         "obs": jax.tree.unflatten(structure, typed) if _is_plain(structure) else typed,
@@ -96,7 +114,7 @@ def export(
         lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), list(wanted.values())
     )
     program = jax.export.export(jax.jit(jax.vmap(act) if batch else act), platforms=platforms)(*arguments)
-    write_to(path, bytes(program.serialize()))
+    return bytes(program.serialize())
 
 
 def _is_plain(structure: Any) -> bool:
