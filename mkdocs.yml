@@ -16,8 +16,8 @@ plugins:
             docstring_options: { warnings: false }
 nav:
   - index.md
-  - Start: [tutorial.md, from-a-rule.md, suitability.md, protocol.md, environments.md]
-  - Use: [command-line.md, runs.md, planning.md, memory.md, studies.md, devices.md, kernels.md, learners.md]
+  - Start: [tutorial.md, from-a-rule.md, from-a-table.md, suitability.md, protocol.md, environments.md]
+  - Use: [command-line.md, runs.md, planning.md, costs.md, held-out.md, memory.md, exporting.md, studies.md, devices.md, kernels.md, learners.md]
   - Algorithms: [rvfs.md, sweep.md, stream.md, search.md, values.md, exo-and-simgolf.md]
   - Evidence: [results.md, speed.md, paper.md, theory.md]
   - Reference: [reference.md, glossary.md, contributing.md]

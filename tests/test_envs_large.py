@@ -121,6 +121,6 @@ def test_microgrid_has_the_stated_optimum_and_pays_it():
         prior = jnp.abs(posteriors[:, state.level] - state.belief)[1:-1].argmin() + 1
         place = jnp.abs(shocks - state.shock).argmin(), jnp.int32(jnp.round(4 * state.charge))
         power, on = jnp.divmod(table[layer, prior, state.level, *place, jnp.int32(state.running)], 2)
-        return jnp.stack([power / 4 - 2, 2.0 * on - 1])
+        return on, power / 4 - 2
 
     assert_mean(returns(env, best, 40_000), value[20, 12, 0])

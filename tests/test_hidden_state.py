@@ -167,7 +167,7 @@ def test_a_sweep_that_lacks_a_bit_warns_too():
 
 
 def _trading(obs, layer, legal=None):
-    return jnp.stack([jnp.where(obs[2] < 80, 2.0, -2.0), -1.0])
+    return 0, jnp.where(obs[2] < 80, 2.0, -2.0)
 
 
 @pytest.mark.parametrize(

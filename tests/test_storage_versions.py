@@ -38,8 +38,9 @@ def test_a_stored_rule_keeps_its_keywords_and_asks_for_its_mask():
         policy(3, 0)
 
 
-def test_a_stored_policy_still_remembers_the_same():
-    path = regenerate.HERE / "policy-v7" / "memory"
+@pytest.mark.parametrize("name", ["policy-v7/memory", "policy-v8/mixed"])
+def test_a_stored_policy_still_acts_the_same_along_an_episode(name):
+    path = regenerate.HERE / name
     found = regenerate.remembered_actions(rvfs.load(path.with_suffix(".safetensors")))
     np.testing.assert_allclose(found, json.loads(path.with_suffix(".json").read_text()), atol=1e-4)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import signal
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import traps
 from rvfs_jax.cli import main
 from rvfs_jax.driver import comparing
 from rvfs_jax.learners.stream.period import first_period
+from rvfs_jax.ledger import Ledger
 from rvfs_jax.policies import trunk
 from rvfs_jax.policies.lookahead import planner_of
 from small_envs import Counted, Offers, Tree, Wrapper
@@ -359,6 +361,8 @@ def test_a_raised_budget_gives_a_tiny_stream_its_usual_sizes():
 @pytest.mark.parametrize(("last", "chosen"), [(0.0, 0.5), (2.0, 1.0)])
 def test_a_temperature_with_an_infinite_loss_is_never_chosen(monkeypatch, last, chosen):
     returns = np.array([[1.0] * 4, [-np.inf, 1, 1, 1], [last] * 4])
-    monkeypatch.setattr(comparing, "paired_returns", lambda *_: returns)
-    temperature, score = comparing.best_of(None, None, [0.5, 0.0, 1.0], 1, 4)
-    assert (temperature, score.mean) == (chosen, max(last, 1))
+    played = [[SimpleNamespace(returns=each, cost_totals=dict)] for each in returns]
+    monkeypatch.setattr(comparing, "paired_episodes", lambda *_: played)
+    sim = rvfs.Simulator.of(Offers())
+    found = comparing.best_of(Ledger(KEY, 1000), sim, [0.5, 0.0, 1.0], KEY, 1, 4)
+    assert (found.policy, found.score.mean) == (chosen, max(last, 1))

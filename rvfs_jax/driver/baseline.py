@@ -134,6 +134,8 @@ def judge(
     )
     gain = Score.of(scenarios.by_scenario(differences, labels))
     low, high = gain.interval
+    if labels is not None:  # A few days may show one heavy tail, and hide the other.
+        low, high = np.sort([low, high, *Score(*gain).interval])[[0, -1]].tolist()
     drifts = drift.drifts(own)
     return Verdict(
         # Over a run of some length, a policy that drifts can seem better than one that holds.

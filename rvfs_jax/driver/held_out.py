@@ -21,7 +21,8 @@ _LEAST_EPISODES = 16
 _LEAST_RUNS = 2
 _MOST_EPISODES = 1000
 
-GAP = "The policy does worse on the held-out simulator"
+GAP = "The learnt policy does worse on the held-out simulator"
+NO_GAP = "The learnt policy is not shown to do worse on the held-out simulator"
 
 
 def point(key: Array, sim: Simulator, policy: Any, run_steps: int) -> dict[str, Any]:
@@ -36,11 +37,12 @@ def point(key: Array, sim: Simulator, policy: Any, run_steps: int) -> dict[str, 
     return {"held_out_return_mean": score.mean, "held_out_return_stderr": score.stderr, **costs}
 
 
-def gap_text(training: Score, held_out: Score) -> str:
+def gap_text(verb: str, training: Score, held_out: Score) -> str:
+    """Between two returns, or two gains over a baseline, as the `verb` says."""
     figures = (
-        f"it returns {held_out.mean:.4g} +/- {held_out.stderr:.2g} there and {training.mean:.4g} +/- "
+        f"it {verb} {held_out.mean:.4g} +/- {held_out.stderr:.2g} there and {training.mean:.4g} +/- "
         f"{training.stderr:.2g} where it trained, a gap of {training.mean - held_out.mean:.4g}."
     )
     if leads(training, held_out):
         return f"{GAP}: {figures} Train on more data, or on data more like that."
-    return f"The policy is not shown to do worse on the held-out simulator: {figures}"
+    return f"{NO_GAP}: {figures}"

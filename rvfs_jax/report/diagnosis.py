@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from rvfs_jax.driver import constraints, drift, held_out, hindsight
 from rvfs_jax.driver.scoring import SHORTFALL
 from rvfs_jax.driver.verdicts import said_first
-from rvfs_jax.history import Searches, returned_round, score_of
+from rvfs_jax.history import Searches, returned_round
 from rvfs_jax.learners.stream.config import BEAM
 from rvfs_jax.run.folder import StoredRun
-from rvfs_jax.scores import Score
 
 TESTS = {
     "full": "a pair that failed its width test found no room in the core set",
@@ -92,12 +91,9 @@ def search_text(run: StoredRun) -> str:
 
 
 def gap_text(run: StoredRun) -> str:
-    """Between the returns on the held-out simulator and on the one that it trained on."""
-    result = run.result or {}
-    if result.get("training_return_stderr") is None or result["return_stderr"] is None:
-        return ""
-    training = Score(*(result[f"training_{name}"] for name in ("return_mean", "return_stderr", "episodes")))
-    return held_out.gap_text(training, score_of(result))
+    """What was said of the held-out simulator beside the one that it trained on."""
+    notes = (run.result or {}).get("notes", ())
+    return next((note for note in notes if note.startswith((held_out.GAP, held_out.NO_GAP))), "")
 
 
 def verdict(run: StoredRun) -> str | None:

@@ -38,6 +38,7 @@ class Scores(NamedTuple):
     policy: Score | None = None  # on the held-out simulator, if there is one
     training: Score | None = None  # and then on the other
     planner: Score | None = None
+    training_gain: Score | None = None  # of the learnt policy over the baseline, beside a held-out test
 
 
 def outcome(loop: Loop) -> tuple[Best | None, baseline.Verdict | None]:
@@ -118,7 +119,7 @@ def _on_limits(loop: Loop, scores: Scores) -> tuple[bool | None, str]:
 
 
 def result_of(loop: Loop, stop: Stop, policies: Policies, scores: Scores, usage: Usage) -> Result:
-    score, training, planned = scores
+    score, training, planned, training_gain = scores
     now = loop.now
     best, verdict = outcome(loop)
     labels = best._asdict() if best else now.stages[-1]["config"] if now.stages else {}
@@ -149,8 +150,11 @@ def result_of(loop: Loop, stop: Stop, policies: Policies, scores: Scores, usage:
     if is_within is False:
         warnings.insert(0, on_limits)
     notes = _notes(loop, stop, policies.policy, values)
-    if score and training:
-        notes.append(held_out.gap_text(training, score))
+    gain = baseline.gain_of(verdict) if verdict else None
+    if gain and training_gain:  # Pairs take out what makes some days dearer than others.
+        notes.append(held_out.gap_text("gains", training_gain, gain))
+    elif score and training and loop.baseline is None:
+        notes.append(held_out.gap_text("returns", training, score))
 
     return Result(
         policy=policies.policy,
@@ -175,7 +179,7 @@ def result_of(loop: Loop, stop: Stop, policies: Policies, scores: Scores, usage:
         planner_score=planned,
         random_score=now.random,
         baseline_score=baseline.score_of(verdict) if verdict else None,
-        gain=baseline.gain_of(verdict) if verdict else None,
+        gain=gain,
         improved=None if loop.baseline is None else not _returns_the_baseline(loop),
         limits=dict(loop.cost_limits) if loop.cost_limits else None,
         within_limits=is_within,

@@ -23,7 +23,7 @@ EPISODES = 1000
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)
+    warnings.warn(message, stacklevel=5)
 
 
 def evaluate(
@@ -53,7 +53,9 @@ def evaluate(
     refuse_tracing("evaluate", key, env, policy, instead="rvfs.rollout")
     check_key(key)
     sim = checked_simulator(key, env)
-    return score_until(key, sim, policy, plan_of(key, sim, episodes, steps, starts), threading.Event())
+    plan = plan_of(key, sim, episodes, steps, starts)
+    (played,) = play_named(key, sim, {"policy": policy}, plan, threading.Event(), _warn)
+    return played.score()
 
 
 def compare(
@@ -74,7 +76,7 @@ def compare(
     check_key(key)
     sim = checked_simulator(key, env)
     plan = plan_of(key, sim, episodes, steps, starts)
-    first, second = _play(key, sim, {"a": a, "b": b}, plan, threading.Event(), _warn)
+    first, second = play_named(key, sim, {"a": a, "b": b}, plan, threading.Event(), _warn)
     gain = first.less(second).score()
     gain.settled = first.is_settled and second.is_settled
     if _has_no_spread(first, second):
@@ -128,21 +130,8 @@ def _checked_starts(key: Array, sim: Simulator, starts: State) -> State:
     return jax.tree.unflatten(structure, cast)
 
 
-def score_until(
-    key: Array,
-    sim: Simulator,
-    policy: Any,
-    plan: settling.Plan,
-    stop: threading.Event,
-    warn: Callable[[str], Any] = _warn,
-) -> Score:
-    """`evaluate`, which once `stop` is set makes do with the batches that it has played."""
-    (played,) = _play(key, sim, {"policy": policy}, plan, stop, warn)
-    return played.score()
-
-
 @own_errors()
-def _play(
+def play_named(
     key: Array,
     sim: Simulator,
     policies: dict[str, Any],
@@ -150,6 +139,7 @@ def _play(
     stop: threading.Event,
     warn: Callable[[str], Any],
 ) -> list[settling.Played]:
+    """Each policy's episodes. Once `stop` is set, it makes do with the batches that it has played."""
     taken = {name: bundled(key, sim, policy, name) for name, policy in policies.items()}
     found = settling.play_all(key, sim, taken, plan, stop)
     for name, played in zip(policies, found, strict=True):

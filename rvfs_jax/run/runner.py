@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +21,20 @@ from rvfs_jax.callbacks import own_errors
 from rvfs_jax.checks import check_start
 from rvfs_jax.compat import checkpoints as old_checkpoints
 from rvfs_jax.compat.buffers import plain_object
-from rvfs_jax.driver import background, baseline, chance
+from rvfs_jax.driver import background, baseline
 from rvfs_jax.driver.loop import STAGE_KEYS, Limits, Loop
 from rvfs_jax.driver.record import Record
 from rvfs_jax.history import Searches
 from rvfs_jax.learners.settings import RVFS
 from rvfs_jax.ledger import Ledger
-from rvfs_jax.protocol import RUN_STEPS, Simulator, SimulatorError
+from rvfs_jax.protocol import RUN_STEPS, SimulatorError
 from rvfs_jax.run import codec, devices, ending, final_score, identity, snapshots, storage
 from rvfs_jax.run.folder import BEST_POLICY, POLICY, RESULT, VERSION, Opened, RunFolder
 from rvfs_jax.run.job import MOST_STEPS, Job
 from rvfs_jax.run.progress import Progress
 from rvfs_jax.run.result import Result
 from rvfs_jax.run.timing import CompileClock, Usage
-from rvfs_jax.scores import UNSCORED, Score
+from rvfs_jax.scores import UNSCORED
 from rvfs_jax.stages import NOMINAL_STEPS, Status, Stop
 
 _WORK_PER_CHECKPOINT = 20
@@ -284,50 +283,6 @@ class Run:
         else:
             error.add_note(said)
 
-    def _scores(self, policies: ending.Policies) -> ending.Scores:
-        """Those that follow training. After a signal they get a few seconds."""
-        job = self.job
-        scores = ending.Scores()
-        if job.scores == "none":
-            return scores
-        sim = job.held_out or job.sim
-        now = self.loop.now
-
-        def soon(scorer: Callable[..., Score | None], *args: Any) -> Score | None:
-            return background.wait_for(
-                functools.partial(scorer, self.key, *args, job.stop), background.GRACE_SECONDS
-            )
-
-        def score(
-            sim: Simulator, policy: Any, episodes: int | None, warn: Callable[[str], Any]
-        ) -> Score | None:
-            return soon(final_score.score_policy, sim, policy, episodes, warn, job.held_out is not None)
-
-        with contextlib.suppress(background.InterruptedStepError):
-            scores = scores._replace(policy=score(sim, policies.policy, job.episodes, self._warn))
-            if job.held_out is not None:
-                scores = scores._replace(
-                    training=score(job.sim, policies.policy, job.episodes, lambda _: None)
-                )
-            if (
-                sim.endless
-                and now.stop is not None
-                and chance.verdict(scores.training or scores.policy, now.random)
-            ):
-                # Training's runs are short, and random play may only come to grief later.
-                now.random = score(job.sim, chance.RandomPlay(job.sim), None, lambda _: None)
-            if (
-                job.scores == "both"
-                and policies.planner is not None
-                and not job.has_eval_env  # A planner steps the simulator that it was trained on.
-                and not devices.any_process(job.stop.is_set())
-            ):
-                scores = scores._replace(planner=soon(final_score.score_planner, sim, policies.planner))
-        if scores.policy is None:
-            scores = scores._replace(policy=UNSCORED if now.best is None else now.best.score)
-            self.warnings.append("A signal cut scoring short, so the score is the one from training, if any.")
-        return scores
-
     def _finish(self) -> Result:
         policies = ending.policies_of(self.loop)
         folder = self.folder
@@ -342,7 +297,13 @@ class Run:
                         storage.save(folder.path / name, held)
         remedy = "Resume it with resume=True (--resume)" if self.path else "A run_dir (--out) allows a resume"
         stop = self.loop.now.stop or Stop(Status.INTERRUPTED, f"The run was interrupted. {remedy}.")
-        result = ending.result_of(self.loop, stop, policies, self._scores(policies), self.usage)
+        scores = final_score.scores(self.key, self.job, self.loop, policies, self._warn)
+        if scores.policy is None and self.job.scores != "none":
+            scores = scores._replace(
+                policy=UNSCORED if self.loop.now.best is None else self.loop.now.best.score
+            )
+            self.warnings.append("A signal cut scoring short, so the score is the one from training, if any.")
+        result = ending.result_of(self.loop, stop, policies, scores, self.usage)
 
         def with_own_warnings() -> Result:
             return dataclasses.replace(

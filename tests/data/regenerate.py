@@ -174,16 +174,24 @@ def remembered_actions(policy):
     carry, actions = policy.initial_carry(), []
     for layer, noise in enumerate(np.sin(np.arange(36.0) ** 2).reshape(6, 6)):
         carry, action = policy.step(carry, [3, 0.5, 80, 2, 0, 0] + [2, 0.5, 40, 1, 1, 1] * noise, layer)
-        actions.append(action.tolist())
+        actions.append(np.hstack(jax.tree.leaves(action)).tolist())
     return actions
 
 
 def write_memory(path):
     """A GRU that also reads a window."""
-    env = rvfs_envs.with_history(rvfs_envs.make("microgrid", 6), 3)
+    env = rvfs_envs.with_history(rvfs_envs.make("microgrid", 6, mixed=False), 3)
     policy = rvfs.train(jax.random.key(0), env, rvfs.Stream(hidden=4, recurrent=True), max_steps=5000).policy
     rvfs.save(path / "memory.safetensors", policy)
     (path / "memory.json").write_text(json.dumps(remembered_actions(policy)))
+
+
+def write_mixed(path):
+    """A mixed action with noise, from a run with a limit."""
+    env, stream = rvfs_envs.make("microgrid", 6), rvfs.Stream(hidden=4, temperature=1)
+    policy = rvfs.train(jax.random.key(0), env, stream, max_steps=20_000, limits={"unserved": 0.05}).policy
+    rvfs.save(path / "mixed.safetensors", policy)
+    (path / "mixed.json").write_text(json.dumps(remembered_actions(policy)))
 
 
 def write_stream_run(path):
@@ -200,6 +208,7 @@ if __name__ == "__main__":
         ("policy-v5", write_smooth),
         ("policy-v6", write_rule),
         ("policy-v7", write_memory),
+        ("policy-v8", write_mixed),
         (f"study-v{studies.VERSION}", write_study),
         (f"run-v{folder.VERSION}", write_run),
         (f"stream-run-v{period.VERSION}", write_stream_run),

@@ -55,11 +55,11 @@ def _model(function: Callable[..., Any], signature: Signature) -> Any:
         list(signature.inputs.values()),
         model_name="policy",
         opset=_OPSET,
-        return_mode="ir",
         input_names=list(signature.inputs),
         output_names=signature.outputs,
         normalization_mode="prefer_native",
     )
+    model = onnx_ir.from_proto(model)
     onnx_ir.passes.common.RemoveUnusedNodesPass()(model)  # Or onnxruntime would warn of each.
     return onnx_ir.to_proto(model)
 

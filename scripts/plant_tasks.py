@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import linprog
 
+import rvfs_jax as rvfs
+
 
 @dataclasses.dataclass(frozen=True)
 class Tools:
@@ -156,3 +158,19 @@ def thresholds(obs, layer, legal=None):
     charge, price = obs[:2]
     buys = (price < 45) & (layer < 18)
     return jnp.where((price > 70) | (charge >= 24 - layer), -1.0, 1.0 * buys)[None]
+
+
+def untrained(key, env, stream):
+    """A policy of the stream with random weights and noise, on inputs that are scaled as in a run."""
+    learner = rvfs.learner(env, dataclasses.replace(stream, search=False), max_steps=10_000)
+
+    @jax.jit
+    def policy(key):
+        fresh = learner.policy(learner.init(key)).with_temperature(1)
+        play = jax.vmap(lambda key: rvfs.rollout(key, env, fresh, steps=20).observations)
+        seen = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), play(jax.random.split(key, 8)))
+        params = learner.actor.follow(fresh.params, seen, 1.0)
+        weights = jax.tree.map(lambda x: x + 0.05 * jax.random.normal(key, x.shape), params["weights"])
+        return dataclasses.replace(fresh, params=params | {"weights": weights})
+
+    return policy(key).with_temperature(1 if stream.temperature is None else stream.temperature)

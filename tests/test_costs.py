@@ -1,0 +1,138 @@
+"""Costs are scored, and limits on them are kept, against exact constrained optima."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rvfs_envs
+import rvfs_jax as rvfs
+from plant_tasks import Chain, Engine, Shortcut
+from rvfs_jax import cli
+from rvfs_jax.driver import constraints
+
+KEY = jax.random.key(0)
+SHORT = {"max_steps": 100_000, "limits": {"fines": 3}}
+
+
+def steady(power):
+    return lambda obs, layer=None, legal=None: jnp.array([power])
+
+
+def first(count):
+    return lambda obs, layer, legal=None: layer < count
+
+
+def test_a_cost_is_summed_over_an_episode_with_its_error():
+    score = rvfs.evaluate(KEY, Shortcut(0.3), first(10), 4000)
+    fines = score.costs["fines"]
+    assert fines.stderr == pytest.approx((10 * 0.3 * 0.7 / 4000) ** 0.5, rel=0.05)
+    assert abs(fines.mean - 3) < 4 * fines.stderr
+    assert rvfs.compare(KEY, Engine(), steady(1.0), steady(0.5), 50).costs["wear"][:2] == (7.5, 0)
+    windowed = rvfs_envs.with_history(Engine(), 2)
+    assert rvfs.evaluate(KEY, windowed, steady(1.0), 2).costs["wear"].mean == 10
+
+
+def test_with_no_end_a_cost_is_the_mean_of_a_step():
+    score = rvfs.evaluate(KEY, Engine(None), steady(0.3), 2, steps=200_000)
+    assert score.costs["wear"].mean == pytest.approx(0.09, rel=1e-6)
+
+
+def test_nothing_is_charged_after_an_episode_ends():
+    class Ending(Shortcut):
+        def is_terminal(self, fined):
+            return fined > 0
+
+    assert rvfs.evaluate(KEY, Ending(), first(10), 2).costs["fines"].mean == 1
+
+
+@pytest.mark.parametrize("costs", [np.arange(3), lambda self, state: 1])
+def test_a_member_that_means_something_else_is_left_alone(costs):
+    env = type("Other", (Shortcut,), {"costs": costs})()
+    assert rvfs.evaluate(KEY, env, first(4), 2)[:1] == (4,)
+    with pytest.raises(ValueError, match=r"no costs to limit|never called"):
+        rvfs.train(KEY, env, **SHORT)
+
+
+@pytest.mark.parametrize(
+    ("costs", "said"),
+    [(lambda *_: 1.0, "dict of scalars"), (lambda *_: {"a": jnp.ones(2)}, "dict of scalars")]
+    + [(lambda *_: {"a": jnp.nan}, "non-finite 'a'")],
+)
+def test_broken_costs_are_named(costs, said):
+    env = type("Broken", (Shortcut,), {"costs": costs})()
+    for use in (rvfs.check_env, lambda env: rvfs.evaluate(KEY, env, first(1), 2)):
+        with pytest.raises(ValueError, match=said):
+            use(env)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"limits": {"fine": 3}}, "no cost 'fine'. Limit one of 'fines'"),
+        ({"limits": {"fines": float("nan")}}, "one finite number"),
+        ({"limits": {"fines": "3"}}, "one finite number"),
+        ({"limits": 3}, "must be a dict"),
+        ({"limits": {"fines": 3}, "algorithm": rvfs.RVFS(schedule="sweep")}, "Only the stream"),
+    ],
+)
+def test_bad_limits_leave_no_folder(arguments, said, tmp_path):
+    with pytest.raises(ValueError, match=said):
+        rvfs.train(KEY, Shortcut(), run_dir=tmp_path / "run", **arguments)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("env", [Engine(), Engine(None)])
+def test_it_nears_the_constrained_optimum_from_inside(env):
+    wear = 0.2 * (env.horizon or 1)
+    result = rvfs.train(KEY, env, max_steps=300_000, limits={"wear": wear})
+    score = result.score
+    assert result.within_limits and result.planner is None and result.simulator_steps <= 300_000
+    assert score.costs["wear"].mean < wear + 2 * score.costs["wear"].stderr
+    assert score.mean > 0.94 * env.optimum(wear)
+
+
+def test_two_limits_are_kept_together():
+    env, limits = Chain(), {"noise": 5.1, "heat": 5.0}
+    result = rvfs.train(KEY, env, max_steps=300_000, limits=limits)
+    score = rvfs.evaluate(KEY, env, result.policy, 20_000)
+    assert result.within_limits and all(score.costs[name].mean <= bound for name, bound in limits.items())
+    assert 0.9 * env.optimum(limits) < score.mean < env.optimum(limits)
+
+
+def test_a_limit_is_met_exactly_where_no_price_would_give_it(tmp_path):
+    """A resume neither changes the limit nor loses the policy that kept it."""
+    result = rvfs.train(KEY, Shortcut(), run_dir=tmp_path, **SHORT)
+    assert (result.score.mean, result.score.costs["fines"].mean, result.within_limits) == (3, 3, True)
+    assert result.rounds[-1]["costs"]["fines"]["mean"] == 3 and result.rounds[-1]["multipliers"]["fines"] > 0
+    assert rvfs.evaluate(KEY, Shortcut(), rvfs.load(tmp_path), 2).mean == 3
+    with pytest.raises(ValueError, match="limits was"):
+        rvfs.train(KEY, Shortcut(), run_dir=tmp_path, resume=True, max_steps=100_000, limits={"fines": 4})
+    for steps in (100_000, 104_000):
+        again = rvfs.train(KEY, Shortcut(), run_dir=tmp_path, resume=True, **SHORT | {"max_steps": steps})
+        assert (again.score.mean, again.within_limits) == (3, True)
+
+
+@pytest.mark.parametrize(("taken", "improved"), [(1, True), (3, False), (10, True)])
+def test_a_gain_counts_only_within_the_limits(taken, improved):
+    result = rvfs.train(KEY, Shortcut(), baseline=first(taken), **SHORT)
+    assert (result.improved, result.within_limits, result.score.mean) == (improved, True, 3)
+    assert result.baseline_score.costs["fines"].mean == taken
+    assert ("the baseline was not shown to" in result.message) == (taken > 3)
+
+
+def test_a_limit_that_cannot_be_kept_is_said_first(tmp_path, capsys):
+    task = f"{Engine.step.__code__.co_filename}:Engine"
+    words = ["train", task, "--limit", "hours=5", "--max-steps", "2e4", "--out", str(tmp_path), "--quiet"]
+    assert cli.main(words) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert constraints.NONE_KEPT in lines[0] and "least cost reached is hours 10 " in lines[0]
+    assert any(line.startswith("cost hours") and line.endswith("(limit 5)") for line in lines)
+    stored = json.loads((tmp_path / "result.json").read_text())
+    assert stored["within_limits"] is False and stored["message"].startswith(constraints.NONE_KEPT)
+    assert cli.main(["report", str(tmp_path)]) == cli.main(["evaluate", str(tmp_path)]) == 0
+    assert "cost wear" in capsys.readouterr().out and (tmp_path / "report" / "report-costs.png").exists()
+    page = (tmp_path / "report" / "report.html").read_text()
+    assert page.index(constraints.NONE_KEPT) < page.index("<table>") and "Cost: wear" in page
