@@ -14,7 +14,7 @@ run() {
 run devices python -c "import jax; print(jax.__version__, [d.device_kind for d in jax.devices()])"
 run gpu python scripts/gpu.py
 run tests pytest -n 2 -m ""
-for study in tables paper_table speed scaling widths ablations constants scales verdicts planning peers; do
+for study in tables paper_table speed scaling widths ablations constants scales verdicts planning plants peers; do
     run "$study" python "scripts/$study.py"
 done
 exit "$failed"

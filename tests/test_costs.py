@@ -58,8 +58,11 @@ def test_a_member_that_means_something_else_is_left_alone(costs):
 
 @pytest.mark.parametrize(
     ("costs", "said"),
-    [(lambda *_: 1.0, "dict of scalars"), (lambda *_: {"a": jnp.ones(2)}, "dict of scalars")]
-    + [(lambda *_: {"a": jnp.nan}, "non-finite 'a'")],
+    [
+        (lambda *_: 1.0, "dict of scalars"),
+        (lambda *_: {"a": jnp.ones(2)}, "dict of scalars"),
+        (lambda *_: {"a": jnp.nan}, "non-finite 'a'"),
+    ],
 )
 def test_broken_costs_are_named(costs, said):
     env = type("Broken", (Shortcut,), {"costs": costs})()

@@ -89,7 +89,7 @@ def test_the_report_names_the_gap(runs, capsys):
     _, held, _, path = runs
     assert all(row["held_out_return_mean"] != row["return_mean"] for row in held.rounds)
     assert cli.main(["report", str(path)]) == 0
-    assert held_out.GAP in capsys.readouterr().out
+    assert held_out.GAP in capsys.readouterr().err
     with pytest.raises(ValueError, match="eval_env has changed"):
         rvfs.train(KEY, TRAINING, eval_env=TRAINING, run_dir=path, resume=True, baseline=thresholds)
 

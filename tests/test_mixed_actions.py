@@ -61,8 +61,11 @@ def test_the_kernels_take_and_give_pairs():
 
 
 def test_lookahead_mends_either_side_of_an_action():
+    class Open(Tools):
+        legal_actions = None
+
     for rule, mended in (((2, 8.0), (1, 8.0)), ((1, 6.0), (1, 8.0))):
-        planner = rvfs.lookahead(Tools(), lambda obs, layer, legal=None, rule=rule: rule, steps=2000)
+        planner = rvfs.lookahead(Open(), lambda obs, layer, legal=None, rule=rule: rule, steps=2000)
         tool, setting = planner(KEY, jnp.int32(4), 5)
         assert (tool, setting[0]) == pytest.approx(mended)
 

@@ -32,6 +32,7 @@ _LEAST_ENDLESS_TEST = 4
 
 _FIRST_TRIALS = 7
 _LATER_TRIALS = 3
+_TRIALS_AT_A_JUMP = 4
 _ROUNDS = 8
 """Each is some trials, and a test if one of them promises more than the best that has passed."""
 
@@ -66,20 +67,23 @@ class _Bisection:
 
     policy: Any
     parameter: str
-    values: list[np.ndarray] = dataclasses.field(default_factory=list)
-    trials: list[_Trial] = dataclasses.field(default_factory=list)
+    values: list[np.ndarray]
+    trials: list[_Trial]
 
-    def policy_at(self, value: np.ndarray) -> Any:
+    def advance(self, playing: _Episodes, aim: np.ndarray) -> list[_Trial]:
+        """The next trial, unless there is none to make or no episodes for it."""
+        if not playing.pay_for(1) or (value := self._next_value(aim)) is None:
+            return []
         params = self.policy.params | {self.parameter: to_device(np.float32(value))}
-        return dataclasses.replace(self.policy, params=params)
+        self.values.append(value)
+        self.trials.append(playing.trial(dataclasses.replace(self.policy, params=params)))
+        return self.trials[-1:]
 
-    def next_value(self, aim: np.ndarray) -> np.ndarray | None:
+    def _next_value(self, aim: np.ndarray) -> np.ndarray | None:
         """More until the costs meet the `aim`, and then less; None if that has been tried.
 
         At first all limits are eased together, and later they also take turns.
         """
-        if not self.values:
-            return np.zeros(len(aim))
         values = np.array(self.values)
         over = np.array([trial.costs > aim for trial in self.trials])
         is_safe = ~over.any(1)
@@ -94,13 +98,14 @@ class _Bisection:
         within = (proposal.clip(-_MOST_CAUTION, _MOST_CAUTION) for proposal in proposals)
         return next((value for value in within if not (values == value).all(1).any()), None)
 
-    def past_a_jump(self, aim: np.ndarray, error: np.ndarray) -> Any:
-        """The mildest policy that misses the `aim`, if those that meet it leave much room; else None."""
+    def past_a_jump(self, aim: np.ndarray, error: np.ndarray) -> _Trial | None:
+        """The mildest trial that misses the `aim`, if those that meet it leave much room; else None."""
         safe = [trial for trial in self.trials if (trial.costs <= aim).all()]
         unsafe = [trial for trial in self.trials if trial not in safe]
-        if not (safe and unsafe) or any((trial.costs >= aim - _JUMP * error).any() for trial in safe):
+        is_near = any(np.isclose(trial.costs, aim, atol=_JUMP * error).any() for trial in safe)
+        if is_near or not (safe and unsafe):
             return None
-        return min(unsafe, key=lambda trial: trial.score.mean).policy
+        return min(unsafe, key=lambda trial: trial.score.mean)
 
 
 def _stride(value: np.ndarray) -> np.ndarray:
@@ -185,12 +190,11 @@ def calibrate(
         aim = bounds_of(limits) + bias - 2 * test_error - doubt * np.hypot(test_error, bias_error)
         # From a fixed start, one choice can move the costs far. It may be made, and paid for by later care.
         if index == 1 and not sim.endless and (bolder := search.past_a_jump(aim, test_error)) is not None:
-            search = _Bisection(bolder, "tilt")
-        for _ in range(_LATER_TRIALS if index and search.values else _FIRST_TRIALS):
-            if playing.pay_for(1) and (value := search.next_value(aim)) is not None:
-                trials.append(playing.trial(search.policy_at(value)))
-                search.values.append(value)
-                search.trials.append(trials[-1])
+            search = _Bisection(bolder.policy, "tilt", [np.zeros(len(limits))], [bolder])
+        for _ in range(_LATER_TRIALS if len(search.values) > 1 else _FIRST_TRIALS):
+            trials += search.advance(playing, aim)
+        for _ in range(_TRIALS_AT_A_JUMP * (index == 0)):  # It may prove a steep slope.
+            trials += search.advance(playing, aim) if search.past_a_jump(aim, test_error) else []
         chosen = _choose(trials, aim, limits, max(passed, default=None))
         if chosen is not None and playing.pay_for(0):
             chosen.tested = playing.test(chosen.policy)
