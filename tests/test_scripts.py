@@ -130,6 +130,11 @@ def test_a_peer_with_memory_recalls_what_it_no_longer_sees():
     assert rvfs.evaluate(key, env, greedy).mean == 1
 
 
+def test_plants(tmp_path):
+    (row,) = run("plants", tmp_path, "--only", "days")
+    assert float(row["low"]) < float(row["held_out"]) < float(row["high"])
+
+
 def test_verdicts(capsys):
     importlib.import_module("verdicts").main(["--quick"])
     assert capsys.readouterr().out.splitlines()[-1] == "| bet | 100,000 | 1 | 0 |"

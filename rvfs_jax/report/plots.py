@@ -135,7 +135,8 @@ def returns(groups: Groups) -> Figure | None:
                 np.mean(found), color="0.1", linestyle="-.", linewidth=1, zorder=1
             )
     low, high = axes.dataLim.intervalx
-    axes.update_datalim([(low, 0)])  # Without 0 in view, the noise of a solved task would fill the plot.
+    if "random play" not in entries:  # With neither that nor 0 in view, a solved task's noise would fill it.
+        axes.update_datalim([(low, 0)])
     axes.autoscale_view()
     if low > 0 and high > 100 * low:
         axes.set_xscale("log")
