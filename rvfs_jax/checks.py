@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvfs_jax.actions.forms import FormError
 from rvfs_jax.callbacks import own_errors
 from rvfs_jax.features import fingerprint
 from rvfs_jax.protocol import (
@@ -116,7 +117,7 @@ def tracing(member: str, takes: str = "example", kind: type[Exception] = Excepti
     """Turn a failure in tracing the user's function into an error that gives the remedy."""
     try:
         yield
-    except CarryError:
+    except (CarryError, FormError):
         raise
     except kind as error:
         cause = str(error).strip().split("\n")[0]

@@ -79,6 +79,25 @@ class Shortcut:
         return jnp.zeros(1)
 
 
+class Tap:
+    """Flow earns what it costs, so every policy that just meets the limit is optimal."""
+
+    horizon = 4
+    action_bounds = (np.float32([0]), np.float32([10]))
+
+    def init(self, key):
+        return jnp.float32(0)
+
+    def step(self, key, state, flow):
+        return state, flow[0]
+
+    def costs(self, state, flow, next_state):
+        return {"water": flow[0]}
+
+    def observe(self, state):
+        return state
+
+
 class Chain:
     """A random MDP with two costs."""
 

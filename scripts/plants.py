@@ -20,7 +20,7 @@ import numpy as np
 import rvfs_envs
 import rvfs_jax as rvfs
 import study
-from plant_tasks import Chain, Days, Engine, Shortcut, Tools, price_table, thresholds, untrained
+from plant_tasks import Chain, Days, Engine, Shortcut, Tap, Tools, price_table, thresholds, untrained
 from rvfs_jax.pytrees import by_name
 
 SCORING_KEY = 1_000_000
@@ -69,6 +69,7 @@ def exact(args: argparse.Namespace) -> list[study.Row]:
         "engine": (Engine(), {"wear": 2}, Engine().optimum(2)),
         "engine, with no end": (Engine(None), {"wear": 0.2}, Engine(None).optimum(0.2)),
         "shortcut": (Shortcut(), {"fines": 3}, 3),
+        "tap": (Tap(), {"water": 12}, 12),
         "chain": (chain, {"heat": 4.8}, chain.optimum({"heat": 4.8})),
         "chain, with two limits": (chain, both, chain.optimum(both)),
         "chain, with two tight limits": (chain, tight, chain.optimum(tight)),

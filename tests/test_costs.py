@@ -9,7 +9,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
-from plant_tasks import Chain, Engine, Shortcut
+from plant_tasks import Chain, Engine, Shortcut, Tap
 from rvfs_jax import cli
 from rvfs_jax.driver import constraints
 
@@ -95,6 +95,10 @@ def test_it_nears_the_constrained_optimum_from_inside(env):
     assert result.within_limits and result.planner is None and result.simulator_steps <= 300_000
     assert score.costs["wear"].mean < wear + 2 * score.costs["wear"].stderr
     assert score.mean > 0.94 * env.optimum(wear)
+
+
+def test_a_real_action_comes_up_to_its_limit_where_return_and_cost_are_one():
+    assert 11.9 < rvfs.train(KEY, Tap(), max_steps=100_000, limits={"water": 12}).score.mean <= 12.0001
 
 
 def test_two_limits_are_kept_together():

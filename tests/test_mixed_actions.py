@@ -173,6 +173,22 @@ def test_a_rule_gives_gymnasium_its_own_form(form):
     assert (score.mean, score.costs["cost"].mean) == (60, 3)
     with pytest.raises(ValueError, match="illegal"):
         rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: own.own(3, jnp.array([10.0])), 4)
+    for slot, power in ((7, 10.0), (0.5, 10.0), (1, jnp.nan)):
+        with pytest.raises(ValueError, match="out of range"):
+            rvfs.evaluate(KEY, env, lambda obs, layer, legal=None, x=(slot, power): own.own(*x), 4)
+
+
+def test_no_cost_of_gymnasium_is_dropped_in_silence():
+    class Tripping(Load):
+        def step(self, action):
+            *rest, info = super().step(action)
+            trip = {"trip": 1} if action[1][0] == 17.25 else {}
+            return *rest, info | {"cost": {"heat": np.array([1, 2]), **trip}}
+
+    env = rvfs_envs.GymnasiumAdapter(Tripping("pair"), 3)
+    with pytest.warns(UserWarning, match="'trip' is not counted"):
+        score = rvfs.evaluate(KEY, env, lambda obs, layer, legal=None: (0, 17.25), 2)
+    assert {name: cost.mean for name, cost in score.costs.items()} == {"heat_0": 3, "heat_1": 6}
 
 
 def test_a_stored_policy_steps_the_users_own_dict(tmp_path):

@@ -21,6 +21,10 @@ from jax import Array
 Form = tuple[Any, ...]
 
 
+class FormError(ValueError):
+    """An action is not in the form that its environment takes."""
+
+
 def pair(choice_shape: tuple[int, ...], real_shape: tuple[int, ...]) -> Form:
     """That of `(choice, real)`."""
     parts = math.prod(choice_shape)
@@ -46,7 +50,7 @@ def packed(form: Form, action: Any) -> Array:
     try:
         pieces = dict(_pieces(form, action))
     except ValueError as error:
-        raise ValueError(f"A mixed action must be {text(form)}, but {error}") from None
+        raise FormError(f"A mixed action must be {text(form)}, but {error}") from None
     return jnp.concatenate([pieces[place] for place in sorted(pieces)])
 
 

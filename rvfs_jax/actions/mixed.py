@@ -58,8 +58,8 @@ class Mixed(Actions):
     @property
     def range_remedy(self) -> str:
         return (
-            f"Return {forms.text(self.form)}. A choice is a whole number, one of {self.num_actions}, and a "
-            "real number is finite and within action_bounds."
+            f"Return {forms.text(self.form)}. A choice is a whole number under {self.num_actions}, or the "
+            "simulator's own if they do not start at 0. A real number is finite and within action_bounds."
         )
 
     def unlistable(self, most: int) -> str:

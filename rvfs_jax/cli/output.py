@@ -74,6 +74,8 @@ def returns_text(row: dict[str, Any]) -> str:
         text += f" over {len(row['runs'])} seeds, from {row['return_min']:.6g} to {row['return_max']:.6g}"
     elif "steps" in row:
         text += f" a step, on {row['episodes']:,} fresh runs of {row['steps']:,} steps"
+    elif "training_episodes" in row:
+        text += f" on {row['episodes']:,} held-out scenarios"
     else:
         text += f" on {row['episodes']:,} fresh episodes"
     return text if row.get("optimal_return") is None else f"{text} (optimum {row['optimal_return']:.6g})"

@@ -285,7 +285,11 @@ def _print(summary: dict[str, Any]) -> None:
         ("where trained", "training", summary),
         ("planner", "planner", summary),
         ("baseline", "baseline", summary.get("runs", [summary])[0]),
-        ("random play", "random", summary.get("runs", [summary])[0]),
+        (
+            "random play" + ", where trained" * ("training_episodes" in summary),
+            "random",
+            summary.get("runs", [summary])[0],
+        ),
     ):
         if run.get(f"{prefix}_episodes"):
             score = {name: run[f"{prefix}_{name}"] for name in ("return_mean", "return_stderr", "episodes")}

@@ -223,6 +223,8 @@ def text(verdict: Verdict | None, sim: Simulator) -> str:
         return f"The policy beats the baseline by {figure}.{more}"
     if verdict.get("breaks_limits"):
         why = "a gain counts only within the limits"
+        costs = ", ".join(f"{name} {cost['mean']:.4g}" for name, cost in verdict["costs"].items())
+        more += f" Its costs there were {costs}."
     elif long_run:
         why = "the gain does not last"
     else:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from rvfs_jax.driver import comparing
+from rvfs_jax.driver import comparing, scenarios
 from rvfs_jax.driver.constraints import CostLimits, are_kept, bounds_of, excess, means_of
-from rvfs_jax.driver.scoring import score_of
+from rvfs_jax.driver.scoring import costs_of, returns_of
 from rvfs_jax.ledger import Ledger
 from rvfs_jax.protocol import Simulator
 from rvfs_jax.pytrees import to_device
@@ -131,6 +131,7 @@ class _Episodes:
     batch: int
     test_batches: int
     last_step: int
+    by_scenario: bool
 
     def pay_for(self, trials: int) -> bool:
         """Whether they pay for a test after that many trials."""
@@ -139,7 +140,8 @@ class _Episodes:
 
     def _score(self, policy: Any, keys: Sequence[Array]) -> Score:
         (played,) = comparing.paired_episodes(self.ledger, self.sim, [policy], keys, self.batch, PHASE)
-        return score_of(played)
+        labels = scenarios.of(played) if self.by_scenario else None
+        return scenarios.score(returns_of(played), costs_of(played), labels)
 
     def trial(self, policy: Any) -> _Trial:
         score = self._score(policy, [self.key])
@@ -150,13 +152,13 @@ class _Episodes:
         return Tested(policy, score, are_kept(score.costs, self.limits))
 
 
-def _plan(ledger: Ledger, sim: Simulator, limits: CostLimits, episodes: int) -> _Episodes:
+def _plan(ledger: Ledger, sim: Simulator, limits: CostLimits, episodes: int, by_scenario: bool) -> _Episodes:
     episodes = min(episodes, ledger.remaining // sim.horizon)
     batch = sim.round_up(max(episodes // _TRIALS_WORTH, 2))
     least = _LEAST_ENDLESS_TEST if sim.endless else _LEAST_TEST
     test_batches = max(int(_TEST_SHARE * episodes) // batch, -(-least // batch))
     last_step = ledger.steps + episodes * sim.horizon
-    return _Episodes(ledger, sim, limits, ledger.next_key(), batch, test_batches, last_step)
+    return _Episodes(ledger, sim, limits, ledger.next_key(), batch, test_batches, last_step, by_scenario)
 
 
 def _errors(score: Score, limits: CostLimits) -> np.ndarray:
@@ -165,13 +167,20 @@ def _errors(score: Score, limits: CostLimits) -> np.ndarray:
 
 
 def calibrate(
-    ledger: Ledger, sim: Simulator, policy: Any, earlier: Tested | None, limits: CostLimits, episodes: int
+    ledger: Ledger,
+    sim: Simulator,
+    policy: Any,
+    earlier: Tested | None,
+    limits: CostLimits,
+    episodes: int,
+    by_scenario: bool,
 ) -> Tested | None:
     """The best of `policy` at any caution, and the `earlier`, that a test shows to keep within the limits.
 
     If none passes, it is the one of least excess; or None if the `episodes` pay for no test.
+    `by_scenario` asks for limits that hold on other data too, and so for errors across scenarios.
     """
-    playing = _plan(ledger, sim, limits, episodes)
+    playing = _plan(ledger, sim, limits, episodes, by_scenario)
     if not playing.pay_for(2):
         return None
     search = _Bisection(policy, "caution", [np.zeros(len(limits))], [playing.trial(policy)])
@@ -196,7 +205,11 @@ def calibrate(
         for _ in range(_TRIALS_AT_A_JUMP * (index == 0)):  # It may prove a steep slope.
             trials += search.advance(playing, aim) if search.past_a_jump(aim, test_error) else []
         chosen = _choose(trials, aim, limits, max(passed, default=None))
-        if chosen is not None and playing.pay_for(0):
+        if chosen is None or not playing.pay_for(0):
+            continue
+        # Where costs do not vary, a test would teach the search nothing, so it waits.
+        is_exact = not any(chosen.score.costs[name].stderr for name in limits)
+        if not (is_exact and index < _ROUNDS - 2 and playing.pay_for(_LATER_TRIALS + playing.test_batches)):
             chosen.tested = playing.test(chosen.policy)
             bias = chosen.costs - means_of(chosen.tested.score.costs, limits)
             test_error = bias_error = _errors(chosen.tested.score, limits)

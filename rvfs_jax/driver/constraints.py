@@ -9,7 +9,7 @@ import numpy as np
 from rvfs_jax.scores import Score
 
 NONE_KEPT = "No policy was shown to keep within the limits."
-BROKEN_HELD_OUT = "On the held-out simulator the policy breaks its limits."
+BROKEN_HELD_OUT = "On the held-out simulator the policy's mean costs pass their limits."
 
 _ROUNDING = 1e-6
 
@@ -37,11 +37,6 @@ def excess(costs: Mapping[str, Score], limits: CostLimits) -> float:
 def are_kept(costs: Mapping[str, Score], limits: CostLimits) -> bool:
     """Whether each cost's 95% interval lies within its limit."""
     return bool(([costs[name].interval[1] for name in limits] <= bounds_of(limits)).all())
-
-
-def are_broken(costs: Mapping[str, Score], limits: CostLimits) -> bool:
-    """Whether some cost's 95% interval lies past its limit."""
-    return bool(([costs[name].interval[0] for name in limits] > bounds_of(limits)).any())
 
 
 def text(costs: Mapping[str, Score], limits: CostLimits) -> str:

@@ -15,14 +15,13 @@ from jax import Array
 from rvfs_jax.driver import (
     background,
     baseline,
-    calibration,
     chance,
     chunks,
-    comparing,
     constraints,
     hazards,
     held_out,
     hindsight,
+    keeping,
     scenarios,
     scoring,
 )
@@ -32,14 +31,17 @@ from rvfs_jax.ledger import Ledger, fold_in
 from rvfs_jax.policies.base import observation_size
 from rvfs_jax.protocol import Fault, Simulator
 from rvfs_jax.pytrees import PyTree, T
-from rvfs_jax.scores import UNSCORED, Score, as_data, from_data, leads
+from rvfs_jax.scores import UNSCORED, Score, as_data
 from rvfs_jax.stages import NOMINAL_STEPS, Budget, Review, Scoring, Stage, Status, Stop, Work
 
 STAGE_KEYS = 2
 """The first stage has `fold_in(key, 1)` and `fold_in(key, 2)`. The ledger's keys come after those."""
 
 _LATER_STAGES = 1 << 31
-"""Folded into the key for the stages after the first. No ledger counts so far."""
+"""Folded into the key for the stages after the first. No ledger counts so far.
+
+Those count from 1, which leaves 0 for the episodes of the learning curve.
+"""
 
 _USUAL_POINTS = 10
 _USUAL_SCORING_SHARE = 0.04
@@ -191,7 +193,8 @@ class Loop:
         trial = dataclasses.replace(
             ledger, max_steps=self.limits.max_steps - keep, by_phase={**ledger.by_phase}
         )
-        result = background.droppable(lambda: work(trial)) if self.sim.on_host else work(trial)
+        on_host = self.sim.on_host or (self.held_out is not None and self.held_out.on_host)
+        result = background.droppable(lambda: work(trial)) if on_host else work(trial)
         self.now.ledger = dataclasses.replace(trial, max_steps=self.limits.max_steps)
         return result
 
@@ -342,16 +345,12 @@ class Loop:
         review = self._stage.review(self._key(1), state, work, rows, self._has_learnt_all)
         score = UNSCORED
         kept = False
-        more = {}
+        more: dict[str, Any] = {}
         if review.policies:
-            scored, best, kept = self._play(lambda x: self._contest(x, review, state), self._for_the_baseline)
+            (scored, best, kept), more = self._contest(review, state)
             score = scored.on_curve
             if not score.episodes and self._stage.scoring is None:
                 return self._conclude(self.budget().ran_out())
-            if self.held_out is not None and score.episodes and not review.work.provisional:
-                steps = self.limits.max_steps if self.limits.is_given else NOMINAL_STEPS
-                play = functools.partial(held_out.point, now.ledger.key, self.held_out, scored.policy, steps)
-                more = background.droppable(play) if self.held_out.on_host else play()
             now.best = best
             self.scored = scored.policy
         row = {"simulator_steps": now.ledger.steps, **review.work.metrics}
@@ -367,84 +366,31 @@ class Loop:
         rows.append(row | references | {"details": dict(review.work.details)})
         self.lap("score")
 
-    def _on_curve(self, ledger: Ledger, policies: list[Any], batches: int, work: Work) -> comparing.Scored:
-        key = fold_in(fold_in(ledger.key, _LATER_STAGES), 0)
-        prices = work.metrics.get("multipliers") if self.cost_limits else None
-        return comparing.best_of(ledger, self.sim, policies, key, batches, self._scoring.batch, prices)
+    def _contest(self, review: Review, state: PyTree) -> tuple[keeping.Outcome, dict[str, Any]]:
+        """With what the held-out simulator adds to the row. A signal drops both or neither."""
+        now = self.now
+        contest = keeping.Contest(
+            sim=self.sim,
+            plan=self._scoring,
+            review=review,
+            best=now.best,
+            as_best=lambda policy, score: self._as_best(policy, score, state),
+            curve_key=fold_in(fold_in(now.ledger.key, _LATER_STAGES), 0),
+            limits=self.cost_limits,
+            has_held_out=self.held_out is not None,
+            stage=len(now.stages) - 1,
+            is_last=self._has_learnt_all,
+            owed=self._owed(len(self._log["rows"]) + 1),
+        )
 
-    def _contest(self, ledger: Ledger, review: Review, state: PyTree) -> tuple[comparing.Scored, Best, bool]:
-        """The new policy with its scores, the best policy, and whether that is the new one."""
-        plan = self._scoring
-        best = self.now.best
-        work = review.work
-        policies = [policy.acting_in(self.sim) for policy in review.policies]
-        if work.fresh_returns is None:
-            scored = self._on_curve(ledger, policies, plan.last_batches if self._has_learnt_all else 1, work)
-            rematch = plan.rematch_batches
-        else:
-            score = Score.of(work.fresh_returns)
-            scored = comparing.Scored(policies[0], score, score)
-            rematch = max(score.episodes // plan.batch, 1)
-        if (
-            self.cost_limits
-            and self._has_learnt_all
-            and (found := self._calibrate(ledger, scored, work, state))
-        ):
-            return found
-        stays = self._stays(ledger, scored, work, rematch)
-        if best is not None and stays is not None:
-            return scored, best._replace(score=Score(*stays)), False
-        return scored, self._as_best(scored.policy, scored.score, state), True
+        def play(ledger: Ledger) -> tuple[keeping.Outcome, dict[str, Any]]:
+            outcome = contest.hold(ledger)
+            if self.held_out is None or review.work.provisional or not outcome.scored.score.episodes:
+                return outcome, {}
+            steps = self.limits.max_steps if self.limits.is_given else NOMINAL_STEPS
+            return outcome, held_out.point(ledger.key, self.held_out, outcome.scored.policy, steps)
 
-    def _calibrate(
-        self, ledger: Ledger, scored: comparing.Scored, work: Work, state: PyTree
-    ) -> tuple[comparing.Scored, Best, bool] | None:
-        """`_contest` at a stage's end, under limits. None if the steps left pay for no test."""
-        assert self.cost_limits is not None
-        best = self.now.best
-        earlier = best and calibration.Tested(best.policy, best.score, best.is_within)
-        episodes = self._scoring.limit_episodes
-        tested = calibration.calibrate(ledger, self.sim, scored.policy, earlier, self.cost_limits, episodes)
-        if tested is None:
-            return None
-        if best is None or tested.policy is not best.policy:
-            best = self._as_best(tested.policy, tested.score, state)._replace(is_within=tested.is_within)
-            return self._on_curve(ledger, [tested.policy], 1, work), best, True
-        if tested is not earlier:
-            costs = as_data(tested.score.costs)
-            best = best._replace(score=Score(*tested.score), costs=costs, is_within=tested.is_within)
-        return scored, best, False
-
-    def _stays(self, ledger: Ledger, scored: comparing.Scored, work: Work, rematch: int) -> Score | None:
-        """The best policy's score if it is kept, and else None."""
-        sim = self.sim
-        plan = self._scoring
-        best = self.now.best
-        last = self._has_learnt_all
-        policy, score, _ = scored
-        if self.cost_limits and best is not None and best.costs:
-            if best.is_within or not score.episodes:
-                return best.score
-            old, new = (constraints.excess(x, self.cost_limits) for x in (from_data(best.costs), score.costs))
-            if old or new:
-                return best.score if old < new else None
-        is_protected = best is not None and best.was_returned and not last
-        if best is None or not best.score.episodes or (work.margin == np.inf and not is_protected):
-            stays = None
-        elif not score.episodes:
-            stays = best.score
-        elif is_protected or (not last and best.stage != len(self.now.stages) - 1):
-            # A few episodes of a stage that is under way must not unseat what an earlier one has earned.
-            stays = None if leads(score, best.score) else best.score
-        else:
-            ledger.max_steps -= self._owed(len(self._log["rows"]) + 1)
-            pair = (best.policy, policy)
-            scores = (best.score, score)
-            if best.was_returned:
-                stays = comparing.stays_unbettered(ledger, sim, pair, scores, rematch, plan.batch)
-            else:
-                stays = comparing.stays_best(ledger, sim, pair, scores, rematch, plan.batch, work.margin)
-        return stays
+        return self._play(play, self._for_the_baseline)
 
     def _play_at_random(self, ended: bool) -> None:
         now = self.now

@@ -112,10 +112,15 @@ def _on_limits(loop: Loop, scores: Scores) -> tuple[bool | None, str]:
         reached = [x for x in (costs, learnt) if x]
         least = min(reached, key=lambda x: constraints.excess(x, limits), default={})
         return False, constraints.none_kept(least, limits)
-    held = scores.policy.costs if scores.policy and scores.training else None
-    if held and constraints.are_broken(held, limits):
-        return False, f"{constraints.BROKEN_HELD_OUT} There it has {constraints.text(held, limits)}."
-    return True, f"It keeps within the limits: {constraints.text(costs, limits)}."
+    who = "The baseline" if _returns_the_baseline(loop) else "The policy"
+    kept = f"{who} keeps within the limits: {constraints.text(costs, limits)}."
+    if not (scores.policy and scores.training):
+        return True, kept
+    held = constraints.text(scores.policy.costs, limits)
+    if constraints.excess(scores.policy.costs, limits):
+        trained = constraints.text(scores.training.costs, limits)
+        return False, f"{constraints.BROKEN_HELD_OUT} There it has {held}, and where it trained {trained}."
+    return True, f"{kept} On the held-out simulator it has {held}."
 
 
 def result_of(loop: Loop, stop: Stop, policies: Policies, scores: Scores, usage: Usage) -> Result:

@@ -92,9 +92,7 @@ def plan_of(key: Array, sim: Simulator, episodes: Any, steps: Any, starts: State
     """From a caller's arguments."""
     if starts is not None:
         if episodes is not None:
-            raise ValueError(
-                "Each of starts is played once, so leave episodes out. To play more, repeat them."
-            )
+            raise ValueError("Each of starts is played once, so leave episodes out.")
         starts = _checked_starts(key, sim, starts)
         episodes = len(jax.tree.leaves(starts)[0])
     episodes = (settling.RUNS if sim.endless else EPISODES) if episodes is None else episodes

@@ -41,13 +41,17 @@ def _checked(result: Any, call: str, *parts: str) -> Any:
 
 
 def _costs(info: Any) -> dict[str, float]:
-    """`info["cost"]`, which is one number or a dict of them."""
+    """`info["cost"]`, which is a number, an array or a dict of them. An array's entries are numbered."""
     given = info.get("cost") if isinstance(info, Mapping) else None
     if given is None:
         return {}
     named = given if isinstance(given, Mapping) else {"cost": given}
-    arrays = {str(name): np.asarray(value) for name, value in named.items()}
-    return {name: float(x.item()) for name, x in arrays.items() if x.size == 1 and x.dtype.kind in "biuf"}
+    costs: dict[str, float] = {}
+    for name, value in named.items():
+        if (entries := np.ravel(value)).dtype.kind in "biuf":
+            names = [str(name)] if entries.size == 1 else [f"{name}_{index}" for index in range(entries.size)]
+            costs |= dict(zip(names, map(float, entries), strict=True))
+    return costs
 
 
 class Layers:

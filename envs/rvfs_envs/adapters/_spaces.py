@@ -155,6 +155,13 @@ class Space:
         self._settings = len(grid)
         self.bounds = None
 
+    def within_range(self, actions: np.ndarray) -> np.ndarray:
+        """`[N, n]` mixed actions."""
+        low, high = self.bounds
+        return np.nan_to_num(actions).clip(
+            np.r_[0 * self._starts, low], np.r_[np.subtract(self.parts, 1), high]
+        )
+
     def own(self, action: Any) -> Any:
         if self.listed:
             return self.listed[int(action)]

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -187,6 +188,8 @@ class GymnasiumAdapter:
     def _step_batch(self, words: Any, snapshot: Snapshot, action: Any, done: Any) -> Any:
         rows = np.flatnonzero(~np.asarray(done))
         saved, actions = self._saved(snapshot, rows), np.reshape(action, (-1, *self._actions.shape))[rows]
+        if self.action_form is not None:  # The library refuses what is out of range, once the batch is back.
+            actions = self._actions.within_range(actions)
         return self._scatter(np.shape(done), rows, self._simulator.step(_seeds(words, rows), saved, actions))
 
     def _describe_batch(self, snapshot: Snapshot) -> Any:
@@ -219,6 +222,12 @@ class GymnasiumAdapter:
             legal = np.array([anything if mask is None else mask for mask in masks], bool)
             legal |= ~legal.any(-1, keepdims=True)
         done: Any = np.array(ends)
+        for name in sorted({name for given in costs for name in given} - {*self._simulator.cost_names}):
+            warnings.warn(
+                f"The cost {name!r} is not counted, since no trial episode gave it. Give it at every step, "
+                "as 0 where there is none.",
+                stacklevel=1,
+            )
         paid: Any = None
         if names := self._simulator.cost_names:
             paid = np.array([[given.get(name, 0) for name in names] for given in costs], np.float32)
