@@ -12,6 +12,7 @@ from scipy.linalg import hadamard
 
 import rvfs_envs
 from rvfs_envs import Tabular, make
+from rvfs_jax.protocol import actions_of
 from test_envs_support import assert_mean, assert_simulates, episode, keys, returns
 
 BUILT_IN = {entry.name: entry.arguments for entry in rvfs_envs.describe() if ":" not in entry.name}
@@ -67,8 +68,9 @@ def test_seeds_share_a_trace_and_types_are_stable(name, x64):
     @jax.jit
     def run(env, key):
         traces.append(name)
-        shape = np.shape(getattr(env, "action_bounds", [0])[0])
-        return episode(env, lambda key, state, layer: jnp.full(shape, layer % 2), key)
+        kind = actions_of(env)
+        shape = kind.shape if kind.real else ()
+        return episode(env, lambda key, state, layer: kind.unpacked(jnp.full(shape, layer % 2)), key)
 
     other = {"noise": 0.01} if name == "maze" else {"seed": 1} if "seed" in BUILT_IN[name] else {}
     with jax.enable_x64(x64):

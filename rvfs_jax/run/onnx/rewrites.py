@@ -71,10 +71,11 @@ def _sum(equation: Any, x: Array) -> Array | None:
 
 
 def _select(equation: Any, which: Any, *cases: Any) -> Array | None:
-    """Among booleans, by logic."""
-    if which.dtype != bool or cases[0].dtype != bool:
+    """Among booleans or unusual integers, by way of int32."""
+    dtype = np.dtype(cases[0].dtype)
+    if dtype.kind == "f" or dtype in (np.int32, np.int64, np.uint64):
         return None
-    return (~which & cases[0]) | (which & cases[1])
+    return lax.select_n(which, *(case.astype(np.int32) for case in cases)).astype(dtype)
 
 
 def _pool(combine: Callable[[Any, Any], Any], blank: float, equation: Any, x: Array) -> Array | None:
