@@ -20,6 +20,7 @@ import pytest
 
 import rvfs_envs
 import rvfs_jax as rvfs
+from plant_tasks import Shortcut
 from rvfs_jax.cli import algorithms, main
 from rvfs_jax.protocol import Fault
 from rvfs_jax.run.devices import choose, mesh_of
@@ -28,6 +29,8 @@ from toy_algorithm import Bandits, HillClimb, assert_same_run
 
 def start(devices, *argv, cwd=None):
     environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+    scripts = str(Path(__file__).parent.parent / "scripts")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [scripts, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, __file__, *map(str, argv)]
     return subprocess.Popen(command, env=os.environ | environment, cwd=cwd, stdout=subprocess.PIPE, text=True)
 
@@ -185,6 +188,27 @@ def test_two_processes_stop_and_resume_together(tmp_path):
     assert not printed[1] and not list(homes[1].iterdir())
 
 
+def under_a_limit():
+    policies = []
+    result = rvfs.train(
+        jax.random.key(0),
+        Shortcut(),
+        max_steps=150_000,
+        devices=2,
+        limits={"fines": 3},
+        baseline=lambda obs, layer, legal=None: 0,
+        eval_env=Shortcut(0.5),
+        callback=lambda row, policy: policies.append(policy),
+    )
+    return result.summary() | {"last": rvfs.evaluate(jax.random.key(1), Shortcut(), policies[-1], 2).mean}
+
+
+def test_two_devices_keep_a_limit_and_score_held_out_data():
+    found = json.loads(*finish(start(2, "limit")))
+    assert (found["devices"], found["within_limits"], found["improved"]) == (2, True, True)
+    assert found["return_mean"] == found["last"] == 3 and abs(found["costs"]["fines"]["mean"] - 1.5) < 0.15
+
+
 @pytest.mark.parametrize("devices", [0, 10**6, [], ["cpu"], "all"])
 def test_bad_devices_are_refused(devices):
     with pytest.raises(ValueError, match="devices"):
@@ -194,5 +218,7 @@ def test_bad_devices_are_refused(devices):
 if __name__ == "__main__":
     if sys.argv[1] == "four":
         print(json.dumps(on_four_devices(Path(sys.argv[2]))))
+    elif sys.argv[1] == "limit":
+        print(json.dumps(under_a_limit()))
     else:
         as_one_of_two(*sys.argv[2:])

@@ -146,3 +146,12 @@ def test_a_window_keeps_the_held_out_form():
     env = rvfs_envs.with_history(Split(), 2)
     result = rvfs.train(KEY, env, rvfs.Stream(search=False, hidden=8), max_steps=10_000, limits={"hours": 10})
     assert (result.score.costs["hours"].mean, result.training_score.costs["hours"].mean) == (4, 10)
+
+
+def test_a_callback_keeps_its_defaults_and_a_wrong_one_is_refused_at_once():
+    seen = []
+    env = rvfs_envs.make("deep-sea", 3)
+    rvfs.train(KEY, env, callback=lambda row, policy="mine": seen.append(policy))
+    assert set(seen) == {"mine"}
+    with pytest.raises(ValueError, match=r"\(row\) or \(row, policy\)"):
+        rvfs.train(KEY, env, callback=lambda row, policy, more: None)

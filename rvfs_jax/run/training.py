@@ -65,8 +65,8 @@ def train(
             `max_steps` may change, and only upwards.
         progress: True logs a line every few seconds to the logger `rvfs_jax`, which goes to stderr unless
             logging is set up. A function is given a `Progress` after every step of the algorithm.
-        callback: is given the metrics, as a dict, each time a policy has been scored. One that has a
-            parameter named `policy` is given that policy too.
+        callback: is given the metrics, as a dict, each time a policy has been scored. One that takes
+            `(row, policy)` is given that policy too.
         devices: how many devices share the draws, or which; by default one, or all in a job of several
             processes.
         memory: the bytes that the run's arrays should stay within: 2 GiB, or more on an accelerator.
@@ -153,18 +153,29 @@ def _is_one_key(keys: Any) -> bool:
     return getattr(keys, "dtype", None) == np.uint32 and keys.ndim == 1
 
 
+def _takes_policy(callback: Callable[..., Any]) -> bool:
+    """Whether it needs a second argument. A parameter with a default keeps it."""
+    try:
+        signature = inspect.signature(callback)
+    except ValueError:  # A built-in function, such as `print`, may have none.
+        return False
+    for arguments in (("row",), ("row", "policy")):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            return "policy" in arguments
+    raise ValueError(f"callback must take (row) or (row, policy), not {signature}.")
+
+
 def _with_index(callback: Any, wanted: bool) -> Callable[[int, dict[str, Any], Any], Any] | None:
     if callback is None:
         return None
     if not callable(callback):
         raise ValueError(f"callback must be a function of one dict, not {callback!r}.")
-    takes_policy = False
-    with contextlib.suppress(ValueError):  # A built-in function, such as `print`, may have no signature.
-        takes_policy = "policy" in list(inspect.signature(callback).parameters)[1:]
+    takes_policy = _takes_policy(callback)
 
     def call(index: int, row: dict[str, Any], policy: Any) -> None:
         row = {"run": index, **row} if wanted else row
-        callback(row, policy=policy) if takes_policy else callback(row)
+        callback(row, policy) if takes_policy else callback(row)
 
     return call
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,9 +29,8 @@ def convert(policy: Policy | Mixture, shapes: Observation, example: Observation,
         raise ValueError("ONNX needs a converter and a runtime. Install them: pip install 'rvfs-jax[onnx]'")
     signature = Signature(policy, shapes)
     examples = jax.tree.leaves(jax.tree.map(lambda like, x: np.asarray(x, like.dtype), shapes, example))
-    function = plain.simplified(signature, signature.inputs, signature.single.horizon)
     try:
-        model = _model(function, signature)
+        model = _model(signature)
         data = (_batched(model, "batch" if batch is True else batch) if batch else model).SerializeToString()
         share = proof.agreement(data, signature, examples, _TRIAL_BATCH if batch is True else batch or None)
     except Exception as error:  # The converter and the runtime each have kinds of their own.
@@ -46,12 +44,12 @@ def convert(policy: Policy | Mixture, shapes: Observation, example: Observation,
     return data
 
 
-def _model(function: Callable[..., Any], signature: Signature) -> Any:
+def _model(signature: Signature) -> Any:
     import jax2onnx
     import onnx_ir.passes.common
 
     model = jax2onnx.to_onnx(
-        function,
+        plain.simplified(signature, signature.inputs, signature.single.horizon),
         list(signature.inputs.values()),
         model_name="policy",
         opset=_OPSET,

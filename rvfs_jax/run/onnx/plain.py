@@ -111,7 +111,7 @@ def _tables(layer: Any, equation: Any, inputs: list[Any]) -> list[_Table] | None
     with jax.ensure_compile_time_eval():
         every = jax.vmap(functools.partial(_bind, equation), tuple(axes))
         tables = every(*(x.rows if isinstance(x, _Table) else x for x in inputs))
-    return [_Table(rows, whole.row(rows, layer)) for rows in tables]
+    return [_Table(rows, whole.row_of_table(rows, layer)) for rows in tables]
 
 
 def _for_the_converter(equation: Any, inputs: list[Any]) -> list[Any]:

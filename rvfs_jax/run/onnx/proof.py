@@ -98,7 +98,6 @@ def agreement(model: bytes, signature: Signature, examples: Sequence[np.ndarray]
             rows = {name: np.repeat(x[None], batch, 0) for name, x in theirs.items()}
             found = [x[-1] for x in session.run(None, rows)]
         carries = [expected[-1], found[-1]]
-        tolerance = signature.tolerance * (expected[0].dtype.kind == "f")
         is_alike = np.shape(found[0]) == expected[0].shape
-        agreed.append(is_alike and np.allclose(found[0], expected[0], 0, tolerance, equal_nan=True))
+        agreed.append(is_alike and np.allclose(found[0], expected[0], 0, signature.tolerance, equal_nan=True))
     return float(np.mean(agreed))

@@ -54,7 +54,7 @@ def _bits(equation: Any, x: Array) -> Array | None:
     size = jnp.abs(x)
     exponent = (jnp.log(size) / math.log(2) + 127.5).clip(1, 254).astype(jnp.int32)
     powers = np.float32(2.0 ** np.arange(-127, 128))
-    mantissa = size / whole.row(powers, exponent)
+    mantissa = size / whole.row_of_table(powers, exponent)
     fraction = (mantissa - 1) * jnp.where(mantissa < 1, 2.0**24, 2.0**23)
     sign = jnp.where(x < 0, np.int32(-(2**31)), np.int32(0))
     return (exponent * 2**23 + fraction.astype(jnp.int32) + sign).astype(dtype)

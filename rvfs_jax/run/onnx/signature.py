@@ -120,8 +120,12 @@ class Signature:
             action = jnp.concatenate([x.ravel().astype(jnp.float32) for x in jax.tree.leaves(action)])
         return (action, self._carrier.packed(carry)) if policy.has_memory else (action,)
 
-    @property
-    def tolerance(self) -> float:
-        """Of a real action, in its own units, or in those of its bounds if they pass 1."""
-        bounds = self.single.bounds
-        return 1e-4 * max(1, 0 if bounds is None else float(np.abs(bounds).max()))
+    @functools.cached_property
+    def tolerance(self) -> np.ndarray | float:
+        """For each entry of an action: 0 for a choice, and else 1e-4, or that share of bounds that pass 1."""
+        single = self.single
+        real = 1e-4 * max(1, 0 if single.bounds is None else float(np.abs(single.bounds).max()))
+        if single.action_form is None:
+            return real * single.kind.real
+        leaves = jax.tree.leaves(single.kind.unpacked(single.kind.blank()))
+        return np.concatenate([np.full(leaf.size, real * (leaf.dtype.kind == "f")) for leaf in leaves])

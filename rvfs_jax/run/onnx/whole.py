@@ -14,7 +14,7 @@ _MARKED = "whole"
 
 
 @jax.jit
-def row(table: Array, index: Array) -> Array:
+def row_of_table(table: Array, index: Array) -> Array:
     return table[index]
 
 
@@ -44,7 +44,7 @@ def function_for(equation: Any) -> Callable[..., Any] | None:
     name = equation.params["name"] if equation.primitive.name == "jit" else None
     if name == "log_softmax" and [variable.aval.ndim for variable in equation.invars] == [1]:
         return lambda x: jax.nn.log_softmax(x)
-    if name == "row":
+    if name == "row_of_table":
         return lambda table, index: jnp.take(table, index, axis=0)
     return _whole_layer_norm if name == "_layer_norm" else None
 
