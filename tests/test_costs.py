@@ -1,5 +1,6 @@
 """Costs are scored, and limits on them are kept, against exact constrained optima."""
 
+import dataclasses
 import json
 
 import jax
@@ -11,7 +12,8 @@ import rvfs_envs
 import rvfs_jax as rvfs
 from plant_tasks import Chain, Engine, Shortcut, Tap
 from rvfs_jax import cli
-from rvfs_jax.driver import constraints
+from rvfs_jax.driver import calibration, constraints
+from rvfs_jax.ledger import Ledger
 
 KEY = jax.random.key(0)
 SHORT = {"max_steps": 100_000, "limits": {"fines": 3}}
@@ -107,6 +109,40 @@ def test_two_limits_are_kept_together():
     score = rvfs.evaluate(KEY, env, result.policy, 20_000)
     assert result.within_limits and all(score.costs[name].mean <= bound for name, bound in limits.items())
     assert 0.9 * env.optimum(limits) < score.mean < env.optimum(limits)
+
+
+class Toll(Shortcut):
+    """The first shortcut is five times as long as the others."""
+
+    def init(self, key):
+        return jnp.float32(0), jnp.float32(5)
+
+    def step(self, key, state, action):
+        length = action * state[1]
+        return (length, jnp.float32(1)), length
+
+    def costs(self, state, action, after):
+        return {"fines": after[0]}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cautious:
+    """It takes each shortcut at which its caution is under 0.1."""
+
+    params: dict
+
+    def __call__(self, obs, layer, legal=None):
+        return (self.params["caution"] + self.params["tilt"] * layer / 10 < 0.1)[0].astype(jnp.int32)
+
+
+@pytest.mark.parametrize("limit", [8, 4])
+def test_a_limit_within_a_jump_of_the_costs_is_met_from_the_side_that_can(limit):
+    """Caution alone gives 0 or 14. To reach 8 takes the first shortcut, and to stay at 4 rules it out."""
+    policy = Cautious({"caution": jnp.zeros(1), "tilt": jnp.zeros(1)})
+    sim = rvfs.Simulator.of(Toll())
+    tested = calibration.calibrate(Ledger(KEY, 10**6), sim, policy, None, {"fines": limit}, 400, False)
+    assert tested.is_within and tested.score.mean == limit
 
 
 def test_a_limit_is_met_exactly_where_no_price_would_give_it(tmp_path):

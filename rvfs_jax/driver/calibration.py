@@ -42,6 +42,9 @@ _MOST_CAUTION = 2.0
 _JUMP = 4
 """A policy that stays this many of a test's errors under every aim stands before a jump in its costs."""
 
+_TEST_SHARE_AT_A_JUMP = 0.25
+"""Such a policy is so far within its limits that this much of a test shows it."""
+
 
 class Tested(NamedTuple):
     policy: Any
@@ -98,14 +101,21 @@ class _Bisection:
         within = (proposal.clip(-_MOST_CAUTION, _MOST_CAUTION) for proposal in proposals)
         return next((value for value in within if not (values == value).all(1).any()), None)
 
-    def past_a_jump(self, aim: np.ndarray, error: np.ndarray) -> _Trial | None:
-        """The mildest trial that misses the `aim`, if those that meet it leave much room; else None."""
-        safe = [trial for trial in self.trials if (trial.costs <= aim).all()]
+    def meeting(self, aim: np.ndarray) -> list[_Trial]:
+        return [trial for trial in self.trials if (trial.costs <= aim).all()]
+
+    def sides_of_a_jump(self, aim: np.ndarray, error: np.ndarray) -> list[_Trial]:
+        """The mildest trial that misses the `aim` and the best that meets it, if that leaves much room."""
+        safe = self.meeting(aim)
         unsafe = [trial for trial in self.trials if trial not in safe]
         is_near = any(np.isclose(trial.costs, aim, atol=_JUMP * error).any() for trial in safe)
         if is_near or not (safe and unsafe):
-            return None
-        return min(unsafe, key=lambda trial: trial.score.mean)
+            return []
+        return [min(unsafe, key=_return_of), max(safe, key=_return_of)]
+
+
+def _return_of(trial: _Trial) -> float:
+    return trial.score.mean
 
 
 def _stride(value: np.ndarray) -> np.ndarray:
@@ -130,6 +140,7 @@ class _Episodes:
     key: Array  # of every trial
     batch: int
     test_batches: int
+    short_batches: int  # of a test at a jump
     last_step: int
     by_scenario: bool
 
@@ -147,8 +158,8 @@ class _Episodes:
         score = self._score(policy, [self.key])
         return _Trial(policy, score, means_of(score.costs, self.limits))
 
-    def test(self, policy: Any) -> Tested:
-        score = self._score(policy, comparing.fresh_keys(self.ledger, self.test_batches))
+    def test(self, policy: Any, batches: int) -> Tested:
+        score = self._score(policy, comparing.fresh_keys(self.ledger, batches))
         return Tested(policy, score, are_kept(score.costs, self.limits))
 
 
@@ -156,9 +167,12 @@ def _plan(ledger: Ledger, sim: Simulator, limits: CostLimits, episodes: int, by_
     episodes = min(episodes, ledger.remaining // sim.horizon)
     batch = sim.round_up(max(episodes // _TRIALS_WORTH, 2))
     least = _LEAST_ENDLESS_TEST if sim.endless else _LEAST_TEST
-    test_batches = max(int(_TEST_SHARE * episodes) // batch, -(-least // batch))
+    least_batches = -(-least // batch)
+    test_batches = max(int(_TEST_SHARE * episodes) // batch, least_batches)
     last_step = ledger.steps + episodes * sim.horizon
-    return _Episodes(ledger, sim, limits, ledger.next_key(), batch, test_batches, last_step, by_scenario)
+    short_batches = max(int(_TEST_SHARE_AT_A_JUMP * test_batches), least_batches)
+    key = ledger.next_key()
+    return _Episodes(ledger, sim, limits, key, batch, test_batches, short_batches, last_step, by_scenario)
 
 
 def _errors(score: Score, limits: CostLimits) -> np.ndarray:
@@ -192,30 +206,37 @@ def calibrate(
     bias = np.zeros(len(limits))  # of the trials' costs
     bias_error = np.array([trials[0].score.costs[name].stderr for name in limits])
     test_error = bias_error / np.sqrt(playing.test_batches)
+    sides: list[_Trial] = []
     for index in range(_ROUNDS):
         passed = [trial.score.mean for trial in trials if trial.has_passed]
         # Once one has passed, a try at a better loses nothing. Until then each must be surer than the last.
         doubt = 0 if passed else 0.5 * 2 ** sum(trial.tested is not None for trial in trials)
         aim = bounds_of(limits) + bias - 2 * test_error - doubt * np.hypot(test_error, bias_error)
         # From a fixed start, one choice can move the costs far. It may be made, and paid for by later care.
-        if index == 1 and not sim.endless and (bolder := search.past_a_jump(aim, test_error)) is not None:
-            search = _Bisection(bolder.policy, "tilt", [np.zeros(len(limits))], [bolder])
+        # Failing that it is not made, and the room is spent later.
+        if sides and (index == 1 or not search.meeting(aim)):
+            side = sides.pop(0)
+            search = _Bisection(side.policy, "tilt", [np.zeros(len(limits))], [side])
         for _ in range(_LATER_TRIALS if len(search.values) > 1 else _FIRST_TRIALS):
             trials += search.advance(playing, aim)
         for _ in range(_TRIALS_AT_A_JUMP * (index == 0)):  # It may prove a steep slope.
-            trials += search.advance(playing, aim) if search.past_a_jump(aim, test_error) else []
+            trials += search.advance(playing, aim) if search.sides_of_a_jump(aim, test_error) else []
+        if index == 0 and not sim.endless:
+            sides = search.sides_of_a_jump(aim, test_error)
         chosen = _choose(trials, aim, limits, max(passed, default=None))
         if chosen is None or not playing.pay_for(0):
             continue
         # Where costs do not vary, a test would teach the search nothing, so it waits.
         is_exact = not any(chosen.score.costs[name].stderr for name in limits)
         if not (is_exact and index < _ROUNDS - 2 and playing.pay_for(_LATER_TRIALS + playing.test_batches)):
-            chosen.tested = playing.test(chosen.policy)
+            batches = playing.short_batches if chosen in sides[-1:] else playing.test_batches
+            chosen.tested = playing.test(chosen.policy, batches)
             bias = chosen.costs - means_of(chosen.tested.score.costs, limits)
-            test_error = bias_error = _errors(chosen.tested.score, limits)
+            bias_error = _errors(chosen.tested.score, limits)
+            test_error = bias_error * np.sqrt(batches / playing.test_batches)
 
     if within := [trial for trial in trials if trial.has_passed]:
-        return max(within, key=lambda trial: trial.score.mean).tested
+        return max(within, key=_return_of).tested
     tested = [trial.tested for trial in trials if trial.tested is not None]
     return min(tested, key=lambda one: (excess(one.score.costs, limits), -one.score.mean))
 
@@ -227,6 +248,6 @@ def _choose(
     untested = [trial for trial in trials if trial.tested is None]
     safe = [x for x in untested if (x.costs <= aim).all() and (to_beat is None or x.score.mean > to_beat)]
     if safe or to_beat is not None:
-        return max(safe, key=lambda trial: trial.score.mean, default=None)
+        return max(safe, key=_return_of, default=None)
     aims = dict(zip(limits, aim, strict=True))
     return min(untested, key=lambda x: (excess(x.score.costs, aims), -x.score.mean), default=None)
