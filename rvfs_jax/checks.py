@@ -239,7 +239,14 @@ def check_shapes(key: Array, env: Any) -> None:
     state = _shape_of("init", env, key)
     actions = actions_of(env)
     action = jax.eval_shape(lambda: actions.unpacked(actions.blank()))
-    result = _shape_of("step", env, key, state, action)
+    try:
+        result = _shape_of("step", env, key, state, action)
+    except ValueError as error:
+        if not (actions.sizes and actions.real):
+            raise
+        raise ValueError(
+            f"{error} With both num_actions and action_bounds, its action is the pair (choice, real numbers)."
+        ) from error
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError("step must return (state, reward). Give the rest through observe and is_terminal.")
     _check_same(state, result[0])

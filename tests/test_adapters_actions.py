@@ -39,11 +39,11 @@ def test_a_mask_for_each_part(join):
     assert [x.tolist() for x in env.legal_actions(env.init(KEY))] == [x.tolist() for x in masks]
 
 
-def test_unbounded_or_mixed_actions_are_refused_by_name():
+def test_unbounded_actions_are_refused_by_name():
     with pytest.raises(ValueError, match=r"under ClipAction.*finite bounds"):
         rvfs_envs.GymnasiumAdapter(gymnasium.wrappers.ClipAction(Echo(spaces.Box(0, 1, (1,)))), 2)
-    with pytest.raises(ValueError, match=r"Tuple\(Discrete\(2\), Box"):
-        rvfs_envs.GymnasiumAdapter(Echo(spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1)])), 2)
+    with pytest.raises(ValueError, match="finite bounds"):
+        rvfs_envs.GymnasiumAdapter(Echo(spaces.Tuple([spaces.Discrete(2), spaces.Box(0, np.inf)])), 2)
 
 
 @pytest.mark.parametrize("name", ["Hopper-v5", "Ant-v5"])

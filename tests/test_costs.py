@@ -145,6 +145,24 @@ def test_a_limit_within_a_jump_of_the_costs_is_met_from_the_side_that_can(limit)
     assert tested.is_within and tested.score.mean == limit
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Throttled:
+    params: dict
+
+    def __call__(self, price, layer=None, legal=None):
+        return price * jnp.exp(-self.params["caution"])
+
+
+def test_a_limit_that_can_be_kept_is_kept_though_two_episodes_misjudge_the_noise():
+    policy = Throttled({"caution": jnp.zeros(1), "tilt": jnp.zeros(1)})
+    sim = rvfs.Simulator.of(Engine(None))
+    for key in jax.random.split(KEY, 30):
+        assert calibration.calibrate(
+            Ledger(key, 10**6), sim, policy, None, {"wear": 0.2}, 30, False
+        ).is_within
+
+
 def test_a_limit_is_met_exactly_where_no_price_would_give_it(tmp_path):
     """A resume neither changes the limit nor loses the policy that kept it."""
     result = rvfs.train(KEY, Shortcut(), run_dir=tmp_path, **SHORT)

@@ -36,6 +36,9 @@ _TRIALS_AT_A_JUMP = 4
 _ROUNDS = 8
 """Each is some trials, and a test if one of them promises more than the best that has passed."""
 
+_LAST_DOUBT = 3.0
+"""If none has passed by the last test, that aims this many errors further inside the limits."""
+
 _LEAST_STRIDE = 0.25
 _MOST_CAUTION = 2.0
 
@@ -73,9 +76,9 @@ class _Bisection:
     values: list[np.ndarray]
     trials: list[_Trial]
 
-    def advance(self, playing: _Episodes, aim: np.ndarray) -> list[_Trial]:
-        """The next trial, unless there is none to make or no episodes for it."""
-        if not playing.pay_for(1) or (value := self._next_value(aim)) is None:
+    def advance(self, playing: _Episodes, aim: np.ndarray, spare: int) -> list[_Trial]:
+        """The next trial, unless there is none to make, or it would not leave `spare` batches and a test."""
+        if not playing.pay_for(1 + spare) or (value := self._next_value(aim)) is None:
             return []
         params = self.policy.params | {self.parameter: to_device(np.float32(value))}
         self.values.append(value)
@@ -209,8 +212,13 @@ def calibrate(
     sides: list[_Trial] = []
     for index in range(_ROUNDS):
         passed = [trial.score.mean for trial in trials if trial.has_passed]
-        # Once one has passed, a try at a better loses nothing. Until then each must be surer than the last.
-        doubt = 0 if passed else 0.5 * 2 ** sum(trial.tested is not None for trial in trials)
+        has_second_test = playing.pay_for(_LATER_TRIALS + playing.test_batches)
+        if passed:  # A try at a better loses nothing.
+            doubt, spare = 0.0, 0
+        elif has_second_test:  # Each try must be surer than the last, and leave room for another.
+            doubt, spare = 0.5 * 2 ** sum(trial.tested is not None for trial in trials), playing.test_batches
+        else:
+            doubt, spare = _LAST_DOUBT, 0
         aim = bounds_of(limits) + bias - 2 * test_error - doubt * np.hypot(test_error, bias_error)
         # From a fixed start, one choice can move the costs far. It may be made, and paid for by later care.
         # Failing that it is not made, and the room is spent later.
@@ -218,9 +226,10 @@ def calibrate(
             side = sides.pop(0)
             search = _Bisection(side.policy, "tilt", [np.zeros(len(limits))], [side])
         for _ in range(_LATER_TRIALS if len(search.values) > 1 else _FIRST_TRIALS):
-            trials += search.advance(playing, aim)
+            trials += search.advance(playing, aim, spare)
         for _ in range(_TRIALS_AT_A_JUMP * (index == 0)):  # It may prove a steep slope.
-            trials += search.advance(playing, aim) if search.sides_of_a_jump(aim, test_error) else []
+            if search.sides_of_a_jump(aim, test_error):
+                trials += search.advance(playing, aim, spare)
         if index == 0 and not sim.endless:
             sides = search.sides_of_a_jump(aim, test_error)
         chosen = _choose(trials, aim, limits, max(passed, default=None))
