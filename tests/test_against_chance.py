@@ -70,7 +70,9 @@ def test_a_run_that_learns_is_not_warned():
 def test_a_long_horizon_still_has_its_curve(setting, points):
     result = rvfs.train(KEY, Blind(1000), rvfs.Stream(search=False, curve_points=setting), max_steps=120_000)
     assert len({row["simulator_steps"] for row in result.rounds}) == points
-    assert result.rounds[-1]["episodes"] >= 8 and result.simulator_steps <= 120_000
+    (shared,) = {row["episodes"] for row in result.rounds}
+    at_the_last = result.steps_by_phase["score"] // 1000 - (points - 1) * shared
+    assert at_the_last >= 8 and result.simulator_steps <= 120_000
 
 
 @pytest.mark.filterwarnings("ignore")

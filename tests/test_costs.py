@@ -89,14 +89,15 @@ def test_bad_limits_leave_no_folder(arguments, said, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("env", [Engine(), Engine(None)])
-def test_it_nears_the_constrained_optimum_from_inside(env):
+@pytest.mark.parametrize(("env", "share"), [(Engine(), 0.94), (Engine(None), 0.9)])
+def test_it_nears_the_constrained_optimum_from_inside(env, share):
+    """With no end a test has 6 runs, and the last may aim a tenth inside the limit."""
     wear = 0.2 * (env.horizon or 1)
     result = rvfs.train(KEY, env, max_steps=300_000, limits={"wear": wear})
     score = result.score
     assert result.within_limits and result.planner is None and result.simulator_steps <= 300_000
     assert score.costs["wear"].mean < wear + 2 * score.costs["wear"].stderr
-    assert score.mean > 0.94 * env.optimum(wear)
+    assert score.mean > share * env.optimum(wear) and not result.warnings
 
 
 def test_a_real_action_comes_up_to_its_limit_where_return_and_cost_are_one():

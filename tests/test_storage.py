@@ -131,7 +131,8 @@ def test_every_built_in_policy_class_has_a_stored_name():
         importlib.import_module(f"rvfs_jax.policies.{m.name}")
         for m in pkgutil.iter_modules(policies.__path__)
     ]
-    found = [x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x) and x is not Actions]
+    found = [x for m in modules for x in vars(m).values() if dataclasses.is_dataclass(x)]
+    found = [x for x in found if not (isinstance(x, type) and issubclass(x, Actions))]
     classes = {
         x for x in found if any(callable(getattr(x, name, None)) for name in ("scores", "sample", "heads"))
     }

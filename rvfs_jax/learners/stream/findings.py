@@ -70,10 +70,12 @@ def remarks(row: Row, config: Config, endless: bool, spent: int) -> tuple[tuple[
         read = 'the state; to forbid that, set sees="observation" (--sees observation)'
         read = "only observations" if config.sees == "observation" else read
         notes.append(f"It made {searches.text(spent)}. They read {read}.")
-        if searches.found:
+        # Paths and random play need not keep within limits, so a policy that does may well earn less.
+        has_limits = bool(row.get("multipliers"))
+        if not searches.found:  # That is no cause for alarm where the policy has learnt without them.
+            (notes if has_limits or beats_random_play(row) else warnings).append(_no_path(config))
+        elif not has_limits:
             warnings += _unlearnt_paths(row)
-        else:  # That is no cause for alarm where the policy has learnt without them.
-            (notes if beats_random_play(row) else warnings).append(_no_path(config))
     elif config.search_share != 0 and not (config.slots or endless):
         warnings.append("A search would not fit in memory, so there was none. Raise memory (--memory-gib).")
     if diverged := row["details"]["diverged"]:
