@@ -59,7 +59,7 @@ def test_the_mean_line_is_the_mean_of_the_seeds(seeds):
     folder, results = seeds
     lines = plots.returns({"toy": read_runs(folder)}).axes[0].lines
     steps, means = max(lines, key=lambda line: line.get_linewidth()).get_data()
-    curves = [[row["return_mean"] for row in run.rounds[:-1]] + [run.score.mean] for run in results]
+    curves = [[row["return_mean"] for row in run.rounds] for run in results]
     np.testing.assert_array_equal(steps, np.arange(48, 313, 24))
     np.testing.assert_allclose(means, np.mean(curves, 0))
 
