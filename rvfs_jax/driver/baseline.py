@@ -121,7 +121,8 @@ def judge(
     # What the held-out simulator pays must not reach the run's own account of its rewards.
     rewards = ledger.rewards
     own, theirs = comparing.paired_episodes(ledger, played_on, [policy, baseline], keys, batch, PHASE, _NAMES)
-    ledger.rewards = ledger.rewards if held_out is None else rewards
+    if held_out is not None:
+        ledger.rewards = rewards
     labels = None if held_out is None else scenarios.of(own)
     own_score, their_score = (scenarios.score(returns_of(x), costs_of(x), labels) for x in (own, theirs))
     differences = returns_of(own) - returns_of(theirs)

@@ -152,6 +152,10 @@ class _Episodes:
         steps = (trials + self.test_batches) * self.batch * self.sim.horizon
         return self.ledger.steps + steps <= self.last_step
 
+    def pay_for_two_tests(self) -> bool:
+        """With a round of trials."""
+        return self.pay_for(_LATER_TRIALS + self.test_batches)
+
     def _score(self, policy: Any, keys: Sequence[Array]) -> Score:
         (played,) = comparing.paired_episodes(self.ledger, self.sim, [policy], keys, self.batch, PHASE)
         labels = scenarios.of(played) if self.by_scenario else None
@@ -212,10 +216,9 @@ def calibrate(
     sides: list[_Trial] = []
     for index in range(_ROUNDS):
         passed = [trial.score.mean for trial in trials if trial.has_passed]
-        has_second_test = playing.pay_for(_LATER_TRIALS + playing.test_batches)
         if passed:  # A try at a better loses nothing.
             doubt, spare = 0.0, 0
-        elif has_second_test:  # Each try must be surer than the last, and leave room for another.
+        elif playing.pay_for_two_tests():  # Each try must be surer than the last, and leave room for another.
             doubt, spare = 0.5 * 2 ** sum(trial.tested is not None for trial in trials), playing.test_batches
         else:
             doubt, spare = _LAST_DOUBT, 0
@@ -237,7 +240,7 @@ def calibrate(
             continue
         # Where costs do not vary, a test would teach the search nothing, so it waits.
         is_exact = not any(chosen.score.costs[name].stderr for name in limits)
-        if not (is_exact and index < _ROUNDS - 2 and playing.pay_for(_LATER_TRIALS + playing.test_batches)):
+        if not (is_exact and index < _ROUNDS - 2 and playing.pay_for_two_tests()):
             batches = playing.short_batches if chosen in sides[-1:] else playing.test_batches
             chosen.tested = playing.test(chosen.policy, batches)
             bias = chosen.costs - means_of(chosen.tested.score.costs, limits)

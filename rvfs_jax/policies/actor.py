@@ -260,9 +260,8 @@ class Actor:
         kind = self.kind
         if not kind.real:
             return trunk.hashed_gumbel(observation, layer, kind.flags)
-        if (
-            "ramp" not in params
-        ):  # A file of version 4. The difference of two Gumbel numbers is nearly normal.
+        if "ramp" not in params:
+            # A file of version 4. The difference of two Gumbel numbers is nearly normal.
             gumbel = trunk.hashed_gumbel(observation, layer, 2 * kind.outputs).reshape(2, *kind.shape)
             return (gumbel[0] - gumbel[1]) / 1.8
         readings = map(encoding.scaled, params["scales"], jax.tree.leaves(observation))
