@@ -28,6 +28,7 @@ CHANGES = {
     "imitation_weight": 0,
     "dense_share": 1e3,
     "least_deviation": 0,
+    "waiver": 0,
     "least_search_share": 0,
     "most_search_share": 0,
     "path_margin": 0,

@@ -58,6 +58,10 @@ def paired(x: Array) -> Array:
     return x.reshape(-1, 2, *x.shape[1:])[:, ::-1].reshape(x.shape)
 
 
+def is_notable(rewards: Array, usual: Array, peak: Array) -> Array:
+    return jnp.abs(rewards - usual) > _NOTABLE * peak
+
+
 def estimate(
     actor: Actor,
     params: Params,
@@ -65,12 +69,13 @@ def estimate(
     steps: Steps,
     last_values: Array,
     peak: Array,
+    refunds: Array,
     tuning: Tuning,
     devices: Devices,
 ) -> tuple[Params, Moments, Experience]:
     """The experience, with moments and units of value that have followed it. Searches' rows do not count.
 
-    `peak` is the largest reward of a usual path, or 0.
+    `peak` is the largest reward of a usual path, or 0. `refunds [T, N]` are added to the rewards.
     """
     kind = actor.kind
     endless = actor.horizon is None
@@ -83,14 +88,12 @@ def estimate(
     offset = usual * (first & (params["units"]["value"] == 0))  # unless the policy is inherited
     values += offset * actor.time_left(params, jnp.concatenate([steps.layer, steps.layer[-1:] + 1]))
     params = params | {"units": params["units"] | {"slope": params["units"]["slope"] + offset}}
-    rewarded = devices.average(
-        ((jnp.abs(steps.reward - usual) > _NOTABLE * peak) & ~steps.ended).ravel(), mask
-    )
+    rewarded = devices.average((is_notable(steps.reward, usual, peak) & ~steps.ended).ravel(), mask)
     moments = moments._replace(usual=usual, batches=moments.batches + 1).with_rewarded(rewarded)
 
     discounts = params["discount"] * (~steps.ended | endless)
     backups = steps.reward + discounts * values[1:]
-    td_errors = jnp.where(mask, (backups - values[:-1]).ravel(), 0)
+    td_errors = jnp.where(mask, (backups - values[:-1] + refunds).ravel(), 0)
     gae_lambda = tuning.slow_gae_lambda if kind.real or endless else tuning.gae_lambda
     if endless:  # The average-reward equation, V(x) = r - gain + V(x'). Any states at all measure the gain.
         td_errors -= devices.mean(td_errors.mean())

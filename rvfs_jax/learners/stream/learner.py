@@ -16,7 +16,7 @@ from rvfs_jax.checks import check_key
 from rvfs_jax.kernels.extremes import Extremes
 from rvfs_jax.kernels.keys import fork, forks
 from rvfs_jax.kernels.risk import Risk
-from rvfs_jax.learners.stream import advantages, fit, hints, privileged, resets
+from rvfs_jax.learners.stream import advantages, fit, hints, privileged, resets, waiver
 from rvfs_jax.learners.stream.advantages import Experience
 from rvfs_jax.learners.stream.carries import Rememberers
 from rvfs_jax.learners.stream.collect import Batch, Collector, Rows, Steps, lent_rows
@@ -334,6 +334,12 @@ class Learner:
         """From 0 to 1: how far paths are used. A caller who sets the searches' share wants them used."""
         return jnp.float32(1) if self.config.search_share else schedule.need
 
+    def _waiver(self, state: State) -> Array:
+        """It ends late, since half of a cost can still stop the actor. A limit's price is never waived."""
+        if self.limits:
+            return jnp.float32(0)
+        return self.tuning.waiver * self._reliance(state.schedule) * (1 - state.progress**4)
+
     def _reset(self, key: Array, state: State) -> tuple[Shard, Array]:
         """The shard as an iteration begins, and `[N]` flags for the rows that restart from a core set."""
         sim = self.sim
@@ -387,8 +393,9 @@ class Learner:
         reliance = self._reliance(schedule)
         params = state.model.params | {"discount": self._discount(schedule)}
         moments = state.model.moments._replace(least=reliance * schedule.lead / 100)
+        refunds = waiver.refunds(steps, schedule, moments.usual, self._waiver(state), devices)
         params, moments, experience = advantages.estimate(
-            actor, params, moments, steps, last_values, schedule.path_peak, self.tuning, devices
+            actor, params, moments, steps, last_values, schedule.path_peak, refunds, self.tuning, devices
         )
         # The scales of the inputs settle as the learning rate falls.
         rate = jnp.maximum(1 / moments.batches, moments.rate * (1 - progress) ** 2 / 2)

@@ -220,6 +220,13 @@ class Schedule(NamedTuple):
         return jnp.where(self.paths > 0, jnp.maximum(self.path_worth - self.recent.mean, 0), 0)
 
     @property
+    def path_step_reward(self) -> Array:
+        """The mean reward of a path's steps but its best, where that one holds most of its worth."""
+        length = jnp.maximum(self.path_delay, 1)
+        best = self.path_peak + self.path_worth / length
+        return (self.path_worth - best) / length
+
+    @property
     def behind(self) -> Array:
         """From 0 to 1: how far the policy is from its paths. For a goal, it is the share of failures."""
         lead = jnp.sqrt(self.success) * self.lead

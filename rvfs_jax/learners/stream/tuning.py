@@ -50,6 +50,9 @@ class Tuning(NamedTuple):
     least_deviation: Any = 0.4
     """Of a real action's noise at first, while paths are far ahead, so that a cost cannot still the actor."""
 
+    waiver: Any = 1.0
+    """The share of small costs that is waived while paths are far ahead: see `waiver.refunds`."""
+
     least_search_share: Any = 0.04
     """Of the steps at first, for a policy that improves quickly."""
 
