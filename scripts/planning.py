@@ -9,7 +9,7 @@ import study
 from rules import RULES
 from tasks import TASKS
 
-EPISODES = {"dispatch": 1024, "tsp": 64}
+EPISODES = {"dispatch": 1024, "tsp": 64, "lost-sales": 256}
 BUDGETS = [30, 100, 1000]
 
 
@@ -24,7 +24,7 @@ def planners(label: str, seeds: int, budgets: list[int], episodes: int, times: f
             [rvfs.compare(scoring, env, rvfs.lookahead(env, x, n), x, episodes) for x in policies]
             for n in budgets
         ]
-        cells = [", ".join(f"{gain.mean:.2f} ± {gain.stderr:.2f}" for gain in same) for same in gains]
+        cells = [", ".join(f"{gain.mean:.3f} ± {gain.stderr:.3f}" for gain in same) for same in gains]
         study.print_row(label, name, episodes, *cells)
 
 

@@ -27,9 +27,9 @@ from rvfs_jax.scores import Score
 PHASE = "hindsight"
 
 WARNING = (
-    "The observation hides state: on the policy's own episodes, the past predicts the return better than the "
-    "present does. A policy with memory may return more: set Stream(recurrent=True) (--recurrent), or add "
-    "what is missing to observe."
+    "The observation may hide state: on the policy's own episodes, the past predicts the return better than "
+    "the present does. If so, a policy with memory may return more: set Stream(recurrent=True) "
+    "(--recurrent), or add what is missing to observe."
 )
 
 _MOST_ENTRIES = 1024

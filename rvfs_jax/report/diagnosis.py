@@ -141,7 +141,7 @@ def _cause(run: StoredRun) -> Advice:
         )
     if hindsight.WARNING in warned:
         return Advice(
-            "The observation hides state.",
+            "The observation may hide state.",
             "recurrent",
             None,
             "Train again with --recurrent, or add what is missing to observe.",
