@@ -71,7 +71,7 @@ def test_scaling(tmp_path):
 
 def test_ablations(tmp_path):
     effects = {row["rule"]: row["effect"] for row in run("ablations", tmp_path)}
-    assert effects.pop("the audit of a deterministic simulator") == "better" and not any(effects.values())
+    assert effects.pop("audit") == "better" and not any(effects.values())
 
 
 def test_a_changed_constant_reaches_the_compiled_run(tmp_path):
